@@ -1,0 +1,3 @@
+from lcm_toolkit.cli import main
+
+main()

@@ -1,0 +1,130 @@
+"""The `lcm-toolkit` command. Its flags are the fields of the settings classes."""
+
+import argparse
+import logging
+import pkgutil
+import sys
+import typing
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from lcm_toolkit.errors import Interrupted, ToolkitError
+from lcm_toolkit.methods.settings import METHODS, training_settings
+from lcm_toolkit.settings import (
+    DemoSettings,
+    EvaluateSettings,
+    ExportSettings,
+    GenerateSettings,
+    Settings,
+    flag,
+)
+
+
+class Verb(NamedTuple):
+    summary: str
+    settings: type[Settings]
+    function: str
+    positional: str | None = None
+
+
+VERBS = {
+    "demo": Verb(
+        "distil the bundled teacher and compare the result",
+        DemoSettings,
+        "lcm_toolkit.demo.show:run_demo",
+    ),
+    "generate": Verb(
+        "draw pictures with a student",
+        GenerateSettings,
+        "lcm_toolkit.inference.generate:generate",
+        "model",
+    ),
+    "evaluate": Verb(
+        "score a student against its teacher and the alternatives",
+        EvaluateSettings,
+        "lcm_toolkit.evaluation.evaluate:run_evaluation",
+        "model",
+    ),
+    "export": Verb(
+        "export a checkpoint of a run",
+        ExportSettings,
+        "lcm_toolkit.training.handover:export_run",
+        "run",
+    ),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ToolkitError(f"{message[0].upper()}{message[1:]} (see {self.prog} --help).")
+
+    def add_settings(self, settings: type[Settings], positional: str | None = None) -> None:
+        self.set_defaults(settings=settings)
+        for name, field in settings.model_fields.items():
+            kinds = (field.annotation, *typing.get_args(field.annotation))
+            options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
+            if not field.is_required() and field.default not in (None, False, []):
+                options["help"] += f" Default: {field.default}."
+            if bool in kinds:
+                options["action"] = argparse.BooleanOptionalAction
+            elif typing.get_origin(field.annotation) is list:
+                options |= {"nargs": "+", "action": "extend"}
+            elif typing.get_origin(field.annotation) is typing.Literal:
+                options["metavar"] = "|".join(typing.get_args(field.annotation))
+            self.add_argument(name if name == positional else flag(name), **options)
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="lcm-toolkit", description="Distil Stable Diffusion into 1-4 steps.")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    train = verbs.add_parser("train", help="distil a teacher into a student")
+    methods = train.add_subparsers(dest="method", required=True)
+    for name, settings in METHODS.items():
+        method = methods.add_parser(name, help=settings.__doc__, description=settings.__doc__)
+        method.add_argument("--config", help="YAML file of settings; flags override it.")
+        method.add_settings(settings)
+    for name, verb in VERBS.items():
+        verbs.add_parser(name, help=verb.summary).add_settings(verb.settings, verb.positional)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = build_parser()
+    parsed, unknown = parser.parse_known_args(arguments)
+    values = vars(parsed)
+    verb, settings_class = values.pop("verb"), values.pop("settings")
+    if unknown and unknown[0].startswith("--"):
+        raise ToolkitError(settings_class.unknown(unknown[0].partition("=")[0]))
+    if unknown:
+        parser.error(f"unexpected argument {unknown[0]}")
+    if verb == "train":
+        settings: Settings = training_settings(values.pop("method"), **values)
+        function = "lcm_toolkit.training.run:run_training"
+    else:
+        settings, function = settings_class.parse(values), VERBS[verb].function
+    _quieten_libraries()
+    pkgutil.resolve_name(function)(settings)
+
+
+def _quieten_libraries() -> None:
+    import diffusers
+    import transformers
+
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if arguments is None else arguments)
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(128 + stop.signal)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ToolkitError, FloatingPointError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,34 @@
+"""Messages and progress bars. They go to stderr, and only from the leading process."""
+
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _leads():
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(description: str, total: int, **options: Any) -> tqdm:
+    """A bar that redraws rarely when it goes to a log file."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=description,
+        total=total,
+        disable=not _leads(),
+        mininterval=interval,
+        maxinterval=max(interval, 10),
+        dynamic_ncols=True,
+        **options,
+    )
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -1,0 +1,236 @@
+"""Every verb's settings. Flags, YAML files and Python keywords all pass through these classes.
+
+Nothing here imports torch, so that `--help` and a mistyped flag answer at once.
+"""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.files import read_text
+
+# Stands for a default that depends on the model; see methods/defaults.py.
+BY_MODEL: Any = None
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _no_as_text(value: Any) -> Any:
+    return "no" if value is False else value  # YAML reads a bare `no` as false
+
+
+Several = BeforeValidator(_as_list)
+ModelName = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Scale = Annotated[float, Field(ge=1, le=100)]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, where None means "not given", and report a fault by its flag."""
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v is not None})
+        except ValidationError as error:
+            fault = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            reason = fault["msg"].removeprefix("Value error, ")
+            if not fault["loc"]:
+                raise ToolkitError(reason) from None
+            name = str(fault["loc"][0])
+            if fault["type"] == "missing":
+                raise ToolkitError(f"{flag(name)} is required.") from None
+            if fault["type"] == "extra_forbidden":
+                raise ToolkitError(cls.unknown(name)) from None
+            raise ToolkitError(
+                f"{flag(name)} cannot be {fault['input']}: {reason[0].lower()}{reason[1:]}."
+            ) from None
+
+    @classmethod
+    def unknown(cls, name: str) -> str:
+        close = difflib.get_close_matches(name.strip("-").replace("-", "_"), cls.model_fields, n=1)
+        return f"There is no setting {name}" + (
+            f"; did you mean {flag(close[0])}?" if close else "."
+        )
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """Read a YAML file of settings, spelled with underscores or dashes."""
+    try:
+        values = yaml.safe_load(read_text(Path(path).expanduser())) or {}
+    except yaml.YAMLError as error:
+        raise ToolkitError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
+    if not isinstance(values, dict):
+        raise ToolkitError(f"{path} must hold `name: value` lines.")
+    return {str(name).replace("-", "_"): value for name, value in values.items()}
+
+
+class TrainSettings(Settings):
+    """What every method takes."""
+
+    teacher: ModelName
+    """Hub id or diffusers folder to distil; `bundled` is the demo's teacher."""
+    data: UserPath | None = None
+    """Folder of captioned images, or a text file with one prompt per line."""
+    output: UserPath
+    """Folder for the student and the run's files. Repeating the command resumes it."""
+    max_steps: PositiveInt | None = None
+    """Optimiser steps. Default: by model size, unless --max-minutes is given."""
+    max_minutes: PositiveFloat | None = None
+    """Time for drawing, encoding and training. Loading and the export come on top."""
+    batch_size: PositiveInt = BY_MODEL
+    """Samples per step, over all devices and accumulation."""
+    learning_rate: PositiveFloat = BY_MODEL
+    """Peak learning rate."""
+    resolution: PositiveInt = BY_MODEL
+    """Side of the training images in pixels."""
+    guidance: Annotated[list[Scale], Several, Field(min_length=1, max_length=2)] = BY_MODEL
+    """The teacher's guidance_scale to distil: one value, or a range for a full student."""
+    lora_rank: NonNegativeInt = BY_MODEL
+    """Rank of the adapters; 0 trains all weights."""
+    lora_alpha: PositiveFloat = BY_MODEL
+    """The adapters' update is scaled by alpha / rank. Unset, it equals the rank."""
+    seed: Seed = 0
+    """Seed of all randomness."""
+    learning_rate_decay: Literal["constant", "linear"] = BY_MODEL
+    """Keep the rate, or lower it to zero over the run."""
+    warmup_steps: NonNegativeInt = BY_MODEL
+    """Steps over which the rate rises from zero."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this norm."""
+    max_samples: PositiveInt | None = None
+    """Most images to encode, or the number to draw. Default: what the run will use."""
+    draw_steps: Annotated[int, Field(ge=1, le=250)] = BY_MODEL
+    """DPM-Solver++ steps for each image that the teacher draws."""
+    cache_dir: UserPath | None = None
+    """Where latents and embeddings are kept. Default: beside the Hugging Face cache."""
+    mixed_precision: (
+        Annotated[Literal["no", "fp16", "bf16"], BeforeValidator(_no_as_text)] | None
+    ) = None
+    """Default: accelerate's fp16 or bf16 if set, else bf16 on GPUs that have it."""
+    device_batch_size: PositiveInt | None = None
+    """Samples per forward pass. Default: as many as fit."""
+    gradient_checkpointing: bool | None = None
+    """Trade time for memory. Default: only if one sample would not fit otherwise."""
+    attention: Literal["auto", "sdpa", "xformers"] = "auto"
+    """Attention kernel; auto takes the faster one on CUDA."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints. Default: each minute, or less often if saving is slow."""
+    keep_checkpoints: PositiveInt = 2
+    """Recent checkpoints to keep, besides the best one."""
+    validate_every: NonNegativeInt | None = None
+    """Steps between validations; 0 turns them off. Default: within 10% of the run."""
+    report_to: Annotated[list[str], Several] = []
+    """accelerate trackers to log to, such as tensorboard or wandb."""
+    push_to_hub: str | None = None
+    """Hub repository to upload the student to."""
+    hub_public: bool = False
+    """Allow that repository to be public."""
+    dry_run: bool = False
+    """Print the resolved settings and estimates, reading configs only."""
+
+    @property
+    def usual_guidance(self) -> float:
+        """The fixed guidance, or the geometric middle of the range to the nearest half."""
+        low, high = self.guidance[0], self.guidance[-1]
+        return min(max(round(2 * (low * high) ** 0.5) / 2, low), high)
+
+
+class GenerateSettings(Settings):
+    model: ModelName
+    """Hub id, folder or LoRA file of the student."""
+    prompt: Annotated[list[str], Several] = []
+    """One or more prompts."""
+    output: UserPath
+    """Folder for the pictures. Existing ones are kept."""
+    steps: PositiveInt | None = None
+    """Sampling steps. Default: the student's own."""
+    seed: Seed = 0
+    """Seed of each prompt's first picture; further pictures count up from it."""
+    count: PositiveInt = 1
+    """Pictures per prompt."""
+    guidance: NonNegativeFloat | None = None
+    """guidance_scale, for a student that has a guidance input."""
+    resolution: PositiveInt | None = None
+    """Side in pixels. Default: what the student was trained on."""
+    base: ModelName | None = None
+    """Base model for a LoRA. Default: the one that it names."""
+
+
+class EvaluateSettings(Settings):
+    model: ModelName
+    """Hub id, folder or LoRA file of the student."""
+    output: UserPath
+    """Folder for the report."""
+    teacher: ModelName | None = None
+    """Hub id or folder of its teacher. Default: the one that it names."""
+    prompts: UserPath | Annotated[list[str], Field(min_length=1)] | None = None
+    """Text file with one prompt per line."""
+    samples: Annotated[int, Field(ge=8, le=50_000)] = 400
+    """Pictures per row of the comparison."""
+    compare: Annotated[list[ModelName], Several] = []
+    """Other students of the same teacher, such as a published LCM-LoRA."""
+    real: UserPath | None = None
+    """Folder of real images to measure against, instead of the teacher's samples."""
+    metrics: Annotated[list[Literal["dino", "clip", "fid", "resnet"]], Several] = ["dino", "clip"]
+    """Any of dino, clip, fid and resnet. Patch distance and latency are always measured."""
+    clip_model: str = "hf-hub:laion/CLIP-ViT-B-32-laion2B-s34B-b79K"
+    """The open_clip model for CLIP score: hf-hub:ID or local-dir:PATH."""
+    guidance: Scale | None = None
+    """The teacher's guidance_scale. Default: what the student was distilled at, else 7.5."""
+    teacher_steps: Annotated[int, Field(ge=1, le=250)] = 25
+    """DPM-Solver++ steps of the teacher's own samples."""
+    seed: Seed = 0
+    """Seed of all samples."""
+    cache_dir: UserPath | None = None
+    """Where the teacher's features are kept. Default: beside the Hugging Face cache."""
+
+
+class ExportSettings(Settings):
+    run: UserPath
+    """The --output folder of a training run, finished or not."""
+    format: Literal["diffusers", "lora"]
+    """A whole pipeline, with any LoRA merged in, or the LoRA alone."""
+    output: UserPath
+    """A new or empty folder; for a LoRA, also a new .safetensors file."""
+    checkpoint: Literal["last", "best"] | NonNegativeInt = "last"
+    """last, best, or a step number."""
+
+
+class DemoSettings(Settings):
+    output: UserPath = Field(Path("lcm-demo"), validate_default=True)
+    """Folder for the student, the comparison and the report."""
+    max_minutes: PositiveFloat = 2.5
+    """Time for distilling."""
