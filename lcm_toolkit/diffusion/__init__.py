@@ -1,0 +1,1 @@
+"""Noise schedules, solvers, distances and random streams: pure tensor maths."""

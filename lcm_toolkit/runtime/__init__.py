@@ -1,0 +1,1 @@
+"""Precision, attention and compilation, shared by training and inference."""

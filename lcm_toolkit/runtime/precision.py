@@ -1,0 +1,51 @@
+"""Which device and number format to compute in."""
+
+from contextlib import AbstractContextManager
+
+import psutil
+import torch
+
+from lcm_toolkit.errors import ToolkitError
+
+DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def training_precision(requested: str | None, device: torch.device) -> str:
+    """Default to the fastest safe format: bf16 on GPUs that have it, fp16 on older ones."""
+    if requested == "bf16" and not has_bf16(device):
+        raise ToolkitError("This GPU has no bf16; use --mixed-precision fp16.")
+    if requested:
+        return requested
+    if device.type != "cuda":
+        return "no"
+    return "bf16" if has_bf16(device) else "fp16"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{threads} CPU thread{'s' if threads > 1 else ''}"

@@ -1,0 +1,49 @@
+"""The processes that share one run."""
+
+from typing import TypeVar
+
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import gather_object
+
+from lcm_toolkit.errors import ToolkitError
+
+T = TypeVar("T")
+SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+
+
+class Team:
+    def __init__(self, trackers: list[str] | None = None, log_folder: str | None = None) -> None:
+        installed = {str(tracker) for tracker in get_available_trackers()}
+        if missing := set(trackers or []) - installed:
+            raise ToolkitError(
+                f"--report-to {min(missing)} is not an installed accelerate tracker."
+            )
+        # Teacher and target need autocast too, so the denoisers apply it rather than accelerate.
+        self.accelerator = Accelerator(
+            mixed_precision="no",
+            gradient_accumulation_steps=1,
+            log_with=trackers or None,
+            project_dir=log_folder,
+            kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+        )
+        if self.accelerator.distributed_type not in SUPPORTED:
+            raise ToolkitError(
+                f"accelerate is set up for {self.accelerator.distributed_type.value}; "
+                "launch with one process or plain multi-GPU (DDP)."
+            )
+        self.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        self.leads = self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank. All processes must call it."""
+        return gather_object([value])
+
+    def leader_says(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def share(self, samples: range) -> range:
+        """This process's part of a global batch."""
+        return samples[self.rank :: self.size]

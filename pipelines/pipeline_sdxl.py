@@ -1,0 +1,12 @@
+"""Text-to-image for SDXL students."""
+
+import diffusers
+
+from .few_step import FewStepMixin
+from .scheduling_few_step import FewStepScheduler  # noqa: F401 (diffusers copies direct imports)
+
+
+# Every family's has this name: diffusers loads all local custom pipelines into one module, and
+# refuses a module with two.
+class FewStepPipeline(FewStepMixin, diffusers.StableDiffusionXLPipeline):
+    """`diffusers.StableDiffusionXLPipeline` with the student's scheduler and defaults."""
