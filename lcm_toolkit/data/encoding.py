@@ -1,0 +1,158 @@
+"""Filling the cache: captions to embeddings, and images or prompts to latents."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lcm_toolkit.data.cache import Cache, cache_key
+from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, read_image
+from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
+from lcm_toolkit.diffusion.samplers import solve_ode
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.models.denoiser import Denoiser
+from lcm_toolkit.models.families import Condition, Framing, TextEncoder
+from lcm_toolkit.models.source import digest
+
+
+class Sample(NamedTuple):
+    """The cache keys of one training sample. An unconditional one has no text."""
+
+    latent: str
+    text: str | None
+
+
+@dataclass
+class Encoded:
+    samples: list[Sample] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    cut_captions: int = 0
+
+
+def stack(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def draw(
+    teacher: Denoiser, noise: Tensor, condition: Condition, guidance: float, steps: int
+) -> Tensor:
+    """The teacher's own many-step samples."""
+    scale = torch.full((len(noise),), guidance, device=noise.device) if guidance > 1 else None
+    denoise = partial(teacher.guided, condition=condition, guidance=scale)
+    return solve_ode(denoise, teacher.schedule, noise, steps)
+
+
+class Encoder:
+    """Loads the VAE and text encoders only if the cache lacks something; drop it to free them.
+
+    A chunk with anything missing is computed whole, because a kernel's rounding depends on its
+    batch, and an interrupted build must give the same bits as an unbroken one.
+    """
+
+    def __init__(self, teacher: Denoiser, cache: Cache, resolution: int) -> None:
+        self.teacher, self.cache, self.resolution = teacher, cache, resolution
+        self.family, self.device = teacher.family, teacher.schedule.alphas.device
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self.family, self.device, self.teacher.dtype)
+
+    @cached_property
+    def _autoencoder(self) -> Autoencoder:
+        return Autoencoder(self.family, self.device)
+
+    def condition(self, prompts: Sequence[str]) -> Condition:
+        """The prompts' embeddings on the device, with the framing of an uncropped picture."""
+        framing = {"framing": torch.tensor(Framing.whole(self.resolution), dtype=torch.float32)}
+        rows = [framing | (self.cache[key] if key else {}) for key in self._embed(prompts)]
+        return {name: send(value, self.device) for name, value in stack(rows).items()}
+
+    def unconditional(self) -> Condition:
+        empty = self.condition([""])
+        del empty["framing"]
+        return self.family.unconditional(empty)
+
+    def encode_images(self, images: Sequence[Path], captions: Sequence[str]) -> Encoded:
+        recipe = [
+            self.family.source.fingerprint(*self.family.image_components),
+            *(READER_VERSION, self.resolution, self.family.latent_shape(self.resolution)),
+        ]
+        result, keys = Encoded(), {}
+        for path in images:
+            try:
+                keys[path] = cache_key("image", recipe, digest([path]))
+            except OSError as error:
+                result.skipped[str(path)] = str(error.strerror)
+        if any(key not in self.cache for key in keys.values()):
+            with ThreadPoolExecutor() as pool:
+                reads = {path: pool.submit(read_image, path, self.resolution) for path in keys}
+            for path, read in reads.items():
+                if isinstance(read.exception(), UnreadableImage):
+                    result.skipped[str(path)] = str(read.exception())
+                    del keys[path]
+            if any(key not in self.cache for key in keys.values()):
+                pixels, framings = zip(*(reads[path].result() for path in keys), strict=True)
+                mean, spread = self._autoencoder.encode(torch.stack(pixels))
+                framing = torch.tensor(framings, dtype=torch.float32)
+                latents = {"mean": mean, "spread": spread, "framing": framing}
+                self._store(list(keys.values()), latents, "VAE")
+        kept = [
+            (keys[path], text) for path, text in zip(images, captions, strict=True) if path in keys
+        ]
+        return self._with_text(result, [key for key, _ in kept], [text for _, text in kept])
+
+    def draw_images(
+        self, prompts: Sequence[str], numbers: range, seed: int, guidance: float, steps: int
+    ) -> Encoded:
+        recipe = [
+            self.family.source.fingerprint("unet", *self.family.text_components),
+            self.family.schedule.config,
+            self.family.source.index.get("force_zeros_for_empty_prompt"),
+            *(str(self.teacher.dtype), self.resolution, seed, guidance, steps),
+        ]
+        shared = cache_key(recipe)
+        keys = [cache_key("drawn", shared, *pair) for pair in zip(prompts, numbers, strict=True)]
+        if any(key not in self.cache for key in keys):
+            condition = self.condition(prompts)
+            random = Randomness(seed, Stream.DRAWING, numbers, self.device)
+            noise = random.normal(self.family.latent_shape(self.resolution))
+            mean = draw(self.teacher, noise, condition, guidance, steps)
+            spread = torch.zeros_like(mean[:, :1, :1, :1])
+            latents = {"mean": mean, "spread": spread, "framing": condition["framing"]}
+            self._store(keys, latents, "teacher")
+        return self._with_text(Encoded(), keys, prompts)
+
+    def _with_text(self, result: Encoded, latents: list[str], captions: Sequence[str]) -> Encoded:
+        result.samples = list(map(Sample, latents, self._embed(captions)))
+        if captions and self.family.reads_text:
+            tokenizer = self.family.tokenizers[0]
+            tokens = tokenizer(list(captions), verbose=False).input_ids
+            result.cut_captions = sum(len(ids) > tokenizer.model_max_length for ids in tokens)
+        return result
+
+    def _embed(self, prompts: Sequence[str]) -> Sequence[str | None]:
+        if not self.family.reads_text:
+            return [None] * len(prompts)
+        models = self.family.source.fingerprint(*self.family.text_components)
+        recipe = [models, self.family.name, str(self.teacher.dtype)]
+        keys = {prompt: cache_key("text", recipe, prompt) for prompt in prompts}
+        if any(key not in self.cache for key in keys.values()):
+            self._store(list(keys.values()), self._text_encoder(list(keys)), "text encoder")
+        return [keys[prompt] for prompt in prompts]
+
+    def _store(self, keys: list[str], batch: dict[str, Tensor], stage: str) -> None:
+        batch = {name: value.cpu() for name, value in batch.items()}
+        if not all(value.isfinite().all() for value in batch.values()):
+            raise ToolkitError(
+                f"The {stage} gave non-finite values; its weights are damaged, or it needs "
+                "--mixed-precision bf16 or no."
+            )
+        for row, key in enumerate(keys):
+            if key not in self.cache:
+                self.cache[key] = {name: value[row] for name, value in batch.items()}

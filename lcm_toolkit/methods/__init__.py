@@ -1,0 +1,1 @@
+"""Distillation methods: their settings, defaults and losses."""

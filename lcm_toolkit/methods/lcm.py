@@ -1,0 +1,64 @@
+"""Latent consistency distillation (arXiv 2310.04378, Algorithm 1) and LCM-LoRA (2311.05556).
+
+The student learns to give one answer all along each of the guided teacher's ODE trajectories.
+Guidance here is a pipeline's guidance_scale; the papers' w is that minus one.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lcm_toolkit.diffusion.distances import huber, squared_error
+from lcm_toolkit.diffusion.randomness import Randomness
+from lcm_toolkit.diffusion.samplers import consistency_output
+from lcm_toolkit.diffusion.schedule import NoiseSchedule
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.methods.base import Loss, Method
+from lcm_toolkit.methods.settings import LcmSettings
+from lcm_toolkit.models.families import Condition
+
+
+class LatentConsistency(Method):
+    settings: LcmSettings
+
+    @classmethod
+    def check(cls, settings: LcmSettings, schedule: NoiseSchedule) -> None:
+        if settings.skip_steps >= len(schedule):
+            raise ToolkitError(f"--skip-steps must be below the {len(schedule)} timesteps.")
+
+    def loss(self, clean: Tensor, condition: Condition, random: Randomness) -> Loss:
+        # Train every timestep that sampling visits, and every one that a skip from them lands on.
+        spacing = math.gcd(self.settings.skip_steps, self.networks.grid_spacing)
+        start = (random.integers(len(self.networks.schedule) // spacing) + 1) * spacing - 1
+        low, high = self.settings.guidance[0], self.settings.guidance[-1]
+        guidance = random.uniform(low, high) if high > 1 else None
+        return self.pair_loss(clean, condition, random.normal(clean.shape[1:]), start, guidance)
+
+    def pair_loss(
+        self,
+        clean: Tensor,
+        condition: Condition,
+        noise: Tensor,
+        start: Tensor,
+        guidance: Tensor | None,
+    ) -> Loss:
+        networks, schedule = self.networks, self.networks.schedule
+        end = (start - self.settings.skip_steps).clamp(min=0)
+        noisy = schedule.mix(clean, noise, start)
+
+        # The targets come first, so that their activations are gone before the student's pile up.
+        with torch.no_grad():
+            taught = networks.teacher.guided(noisy, start, condition, guidance)
+            stepped = schedule.mix(*schedule.clip(taught, noisy, start), end)
+            later = networks.target(stepped, end, condition, guidance)
+            target = consistency_output(schedule.clip(later, stepped, end).clean, stepped, end)
+
+        estimate = networks.student(noisy, start, condition, guidance)
+        prediction = consistency_output(estimate.clean, noisy, start)
+        distance = (
+            huber(prediction, target, self.settings.huber_c)
+            if self.settings.loss == "huber"
+            else squared_error(prediction, target)
+        )
+        return Loss(distance, {"teacher": stepped, "student": distance})

@@ -1,0 +1,44 @@
+"""Turning --max-steps and --max-minutes into steps and samples."""
+
+import math
+import time
+
+import torch
+
+from lcm_toolkit.models.denoiser import Denoiser
+from lcm_toolkit.models.families import Condition
+from lcm_toolkit.runtime.precision import synchronize
+from lcm_toolkit.settings import TrainSettings
+
+# One training sample costs about this many forward passes: two of the teacher, one of the
+# target, and the student's forward and backward.
+PASSES_PER_SAMPLE = 6
+
+
+class Budget:
+    """The clock of one run's work, carried over from its earlier sittings."""
+
+    def __init__(self, settings: TrainSettings, seconds_spent: float) -> None:
+        self.settings = settings
+        self.seconds = settings.max_minutes * 60 if settings.max_minutes else math.inf
+        self._origin = time.monotonic() - seconds_spent
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._origin
+
+    def total_steps(self, step: int, seconds_per_step: float, reserved_steps: float = 0) -> int:
+        """Where the run will end at this pace. Every run takes at least one step."""
+        affordable = step + max(0, (self.seconds - self.spent) / seconds_per_step - reserved_steps)
+        return max(1, step, int(min(affordable, self.settings.max_steps or math.inf)))
+
+
+@torch.no_grad()
+def seconds_per_sample(teacher: Denoiser, noise: torch.Tensor, condition: Condition) -> float:
+    """Estimate the pace of training from a warm forward pass."""
+    timesteps = torch.zeros(len(noise), dtype=torch.long, device=noise.device)
+    for _ in range(2):
+        started = time.perf_counter()
+        teacher(noise, timesteps, condition)
+        synchronize(noise.device)
+    return (time.perf_counter() - started) * PASSES_PER_SAMPLE / len(noise)

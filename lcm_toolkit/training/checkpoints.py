@@ -1,0 +1,90 @@
+"""Checkpoints appear whole or not at all, and an old one goes only after its successor is whole."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.files import (
+    PARTIAL_PREFIX,
+    atomic,
+    read_versioned_json,
+    remove,
+    write_versioned_json,
+)
+from lcm_toolkit.training.run_folder import RunFolder
+
+FORMAT_VERSION = 1
+QUALITY = "patch_distance"
+
+
+@dataclass
+class State:
+    """All that a resumed run needs besides tensors. Randomness follows from `step`."""
+
+    step: int = 0
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    samples: int = 0
+    validation_samples: int = 0
+    loss_scaler: dict[str, Any] = field(default_factory=dict)
+
+
+class Checkpoints:
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.folder = run, run.path / "checkpoints"
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:07d}"
+
+    def steps(self) -> list[int]:
+        numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def best(self) -> int | None:
+        """The kept step with the lowest validation distance."""
+        kept = self.steps()
+        scored = [row for row in self.run.metrics() if QUALITY in row and row["step"] in kept]
+        return min(scored, key=lambda row: row[QUALITY])["step"] if scored else None
+
+    def state(self, step: int) -> State:
+        return State(**read_versioned_json(self._path(step) / "state.json", FORMAT_VERSION))
+
+    def tensors(self, step: int, part: str) -> dict[str, Tensor]:
+        try:
+            return load_file(self._path(step) / f"{part}.safetensors")
+        except (OSError, SafetensorError) as error:
+            raise ToolkitError(
+                f"The checkpoint {self._path(step)} is damaged ({first_line(error)}); move it "
+                "away to use the one before."
+            ) from error
+
+    def save(self, state: State, parts: dict[str, dict[str, Tensor]], keep: int) -> None:
+        if state.step not in self.steps():
+            self._write(state, parts)
+        best = self.best()
+        for step in self.steps()[:-keep]:
+            if step != best:  # renamed first, so that a half-deleted one is never read
+                remove(self._path(step).rename(self.folder / f"{PARTIAL_PREFIX}{step}"))
+
+    def _write(self, state: State, parts: dict[str, dict[str, Tensor]]) -> None:
+        if not all(weight.isfinite().all() for weight in parts["student"].values()):
+            raise ToolkitError(
+                f"The student's weights became non-finite by step {state.step} and were not "
+                "saved; start again with a lower --learning-rate."
+            )
+        try:
+            with atomic(self._path(state.step)) as partial:
+                write_versioned_json(partial / "state.json", FORMAT_VERSION, asdict(state))
+                for part, tensors in parts.items():
+                    plain = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+                    save_file(plain, partial / f"{part}.safetensors")
+        except (OSError, SafetensorError) as error:
+            raise ToolkitError(
+                f"Cannot write a checkpoint to {self.folder} ({first_line(error)}); the earlier "
+                "ones are intact, so free some space and repeat the command."
+            ) from error

@@ -1,0 +1,109 @@
+"""Memory and disk estimates from configs alone, and the batch layout that follows from them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
+
+from lcm_toolkit.console import gibibytes
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.models.families import Family
+from lcm_toolkit.models.lora import TARGETS
+
+# Left for the framework's own buffers, workspaces and fragmentation.
+USABLE_MEMORY = 0.85
+CHECKPOINTED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Layout:
+    device_batch_size: int
+    gradient_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """All in bytes."""
+
+    weights: int  # with gradients, optimiser state and the target's average
+    activations: int  # per sample, without gradient checkpointing
+    checkpoint: int
+    export: int
+    cache_per_sample: int
+
+    @classmethod
+    def of(cls, settings: MethodSettings, family: Family, dtype: torch.dtype) -> "Footprint":
+        frozen = family.skeleton.num_parameters()
+        trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
+        stored_copies = 4 if settings.ema_decay else 3  # weights, two Adam moments, the average
+        latent = math.prod(family.latent_shape(settings.resolution))
+        # Autocast keeps half-precision copies of trainable weights and some fp32 activations.
+        half = dtype != torch.float32
+        return cls(
+            weights=frozen * dtype.itemsize + trained * (4 * stored_copies + 4 + 2 * half),
+            activations=_saved_activations(family, settings.resolution) * (3 if half else 4),
+            checkpoint=trained * 4 * stored_copies,
+            export=4 * (trained if family.loads_lora_files else frozen),
+            cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
+        )
+
+    def peak(self, layout: Layout) -> int:
+        share = CHECKPOINTED_SHARE if layout.gradient_checkpointing else 1
+        return int(self.weights + self.activations * share * layout.device_batch_size)
+
+    def run_folder(self, settings: MethodSettings) -> int:
+        """At its fullest: the kept checkpoints, the best one, and one being written."""
+        return self.checkpoint * (settings.keep_checkpoints + 2) + self.export
+
+    def layout(self, settings: MethodSettings, memory: int, processes: int) -> Layout:
+        """The fastest layout that fits, as far as the settings leave it open."""
+        room = memory * USABLE_MEMORY - self.weights
+        checkpointing = settings.gradient_checkpointing
+        if checkpointing is None:
+            checkpointing = room < self.activations * (settings.device_batch_size or 1)
+        share = math.ceil(settings.batch_size / processes)
+        fitting = room // (self.activations * (CHECKPOINTED_SHARE if checkpointing else 1))
+        even = math.ceil(share / math.ceil(share / max(1, fitting)))
+        return Layout(min(settings.device_batch_size or even, share), checkpointing)
+
+    def check_fits(self, settings: MethodSettings, memory: int) -> None:
+        if self.weights + self.activations * CHECKPOINTED_SHARE > memory:
+            remedy = (
+                "lower --lora-rank or --resolution, or use --mixed-precision bf16"
+                if settings.lora_rank
+                else "use the method lcm-lora, which trains small adapters instead"
+            )
+            raise ToolkitError(
+                f"This run's weights and optimiser need {gibibytes(self.weights)}, which with one "
+                f"sample does not fit the device's {gibibytes(memory)}; {remedy}."
+            )
+
+
+def _lora_parameters(family: Family, rank: int) -> int:
+    suffixes = tuple(f".{target}.weight" for target in TARGETS)
+    weights = (p for name, p in family.skeleton.named_parameters() if name.endswith(suffixes))
+    return sum(rank * (len(weight) + math.prod(weight.shape[1:])) for weight in weights)
+
+
+def _saved_activations(family: Family, resolution: int) -> int:
+    """Numbers that one sample's forward pass keeps for the backward pass."""
+    unet, side = family.skeleton, family.latent_shape(resolution)[-1]
+    deepest = len(unet.down_blocks) - 1
+    blocks = [
+        *enumerate(unet.down_blocks),
+        *([(deepest, unet.mid_block)] if unet.mid_block else []),
+        *enumerate(reversed(unet.up_blocks)),
+    ]
+    total = 0
+    for depth, block in blocks:
+        channels = 0
+        for module in block.modules():
+            if isinstance(module, ResnetBlock2D):
+                channels += 4 * (module.in_channels + module.out_channels)
+            elif isinstance(module, BasicTransformerBlock):
+                channels += 34 * module.dim
+        total += channels * math.ceil(side / 2**depth) ** 2
+    return total

@@ -1,0 +1,76 @@
+"""From a run's checkpoints to what its user takes away."""
+
+from pathlib import Path
+
+from lcm_toolkit.console import say
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.evaluation.report import write_report
+from lcm_toolkit.evaluation.results import Comparison
+from lcm_toolkit.evaluation.sheets import SHEET_FILE, save_sheet
+from lcm_toolkit.export.card import write_card
+from lcm_toolkit.export.student import Student, write_folder, write_lora_file
+from lcm_toolkit.files import visible_entries, write_text
+from lcm_toolkit.methods.settings import METHODS, MethodSettings
+from lcm_toolkit.models.families import Family, family_of
+from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.settings import ExportSettings
+from lcm_toolkit.training.checkpoints import Checkpoints
+from lcm_toolkit.training.run_folder import RunFolder, as_yaml
+
+
+def finish_run(
+    settings: MethodSettings,
+    family: Family,
+    checkpoints: Checkpoints,
+    comparison: Comparison | None,
+) -> None:
+    """Export the last checkpoint into the run's own folder, with its card and report."""
+    folder, step = settings.output, checkpoints.steps()[-1]
+    student = Student(settings, family, checkpoints.tensors(step, "student"), step)
+    as_lora = settings.lora_rank > 0 and family.loads_lora_files
+    write_folder(student, folder, as_lora)
+    write_card(student, folder, as_lora, comparison)
+    if comparison:
+        save_sheet(comparison, folder / SHEET_FILE)
+        say(comparison.verdict())
+    write_report(folder, comparison, checkpoints.run.metrics(), checkpoints.best())
+    # The time limit is recorded as what it bought, so that the file repeats the run anywhere.
+    bought = {
+        "max_minutes": None,
+        "max_steps": step,
+        "max_samples": checkpoints.state(step).samples,
+    }
+    write_text(folder / "config.yaml", as_yaml(settings.model_copy(update=bought)))
+
+
+def export_run(request: ExportSettings) -> Path:
+    run = RunFolder(request.run)
+    record = run.record() if run.exists() else None
+    checkpoints = Checkpoints(run)
+    if record is None or not (steps := checkpoints.steps()):
+        raise ToolkitError(f"{request.run} is not a training run with a checkpoint.")
+    named: dict[int | str, int | None] = {"last": steps[-1], "best": checkpoints.best()}
+    step = named.get(request.checkpoint, request.checkpoint)
+    if not isinstance(step, int) or step not in steps:
+        raise ToolkitError(
+            f"This run has no checkpoint {request.checkpoint}; its steps are "
+            f"{', '.join(map(str, steps))}."
+        )
+    if request.output.is_file() or visible_entries(request.output):
+        raise ToolkitError(f"{request.output} already holds something; choose a new path.")
+
+    settings = METHODS[record.method].parse(record.settings)
+    family = family_of(ModelSource(settings.teacher))
+    if family.digest() != record.teacher_digest:
+        raise ToolkitError(f"The teacher {settings.teacher} has changed since this run.")
+    as_lora = request.format == "lora"
+    if as_lora and not (settings.lora_rank and family.loads_lora_files):
+        raise ToolkitError("Only a LoRA run on an SD or SDXL teacher gives a LoRA; use diffusers.")
+    student = Student(settings, family, checkpoints.tensors(step, "student"), step)
+    if as_lora and request.output.suffix == ".safetensors":
+        write_lora_file(student, request.output)
+    else:
+        write_folder(student, request.output, as_lora)
+        write_card(student, request.output, as_lora, None)
+    say(f"Exported step {step} to {request.output}.")
+    return request.output

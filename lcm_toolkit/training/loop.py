@@ -1,0 +1,191 @@
+"""The one training loop. It takes steps in bursts, and does all else between them."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lcm_toolkit.console import progress, say
+from lcm_toolkit.errors import Interrupted, ToolkitError
+from lcm_toolkit.evaluation.results import Comparison
+from lcm_toolkit.training.budget import PASSES_PER_SAMPLE, Budget
+from lcm_toolkit.training.checkpoints import QUALITY, Checkpoints, State
+from lcm_toolkit.training.optimiser import learning_rate
+from lcm_toolkit.training.stepper import Stepper
+from lcm_toolkit.training.validation import Validator
+
+BURST_SECONDS = 1.0
+# More than fp16's loss scale needs to come down from its start.
+MAX_BAD_STEPS = 20
+MIN_CHECKPOINT_SECONDS = 60
+CHECKPOINT_TIME_SHARE = 0.03
+
+
+@dataclass
+class Orders:
+    """What the leading process decides after a burst, since only its clock counts."""
+
+    total_steps: int
+    burst: int = 1
+    checkpoint: bool = False
+
+
+class Loop:
+    def __init__(
+        self,
+        stepper: Stepper,
+        validator: Validator | None,
+        checkpoints: Checkpoints,
+        state: State,
+        budget: Budget,
+    ) -> None:
+        self.stepper, self.validator, self.checkpoints = stepper, validator, checkpoints
+        self.state, self.budget = state, budget
+        self.settings, self.team, self.folder = stepper.settings, stepper.team, checkpoints.run
+        self._bad_steps: list[str] = []
+        self._next_checkpoint = time.monotonic() + MIN_CHECKPOINT_SECONDS
+        self._seconds_per_step = 0.0
+        self._best = min(
+            (row.get(QUALITY, math.inf) for row in self.folder.metrics()), default=math.inf
+        )
+
+    def run(self, total_steps: int) -> Comparison | None:
+        """Train to the end of the budget, and return the final validation."""
+        state, orders = self.state, Orders(total_steps)
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
+        bar = progress("Training", total_steps, initial=state.step, bar_format=layout)
+        with bar, _deferred_signals() as signals:
+            while state.step < orders.total_steps:
+                previous = state.step
+                row = self._burst(orders)
+                orders = self.team.leader_says(self._plan(state.step - previous))
+                bar.total = orders.total_steps
+                pace, loss = row["samples_per_second"], row["loss"] or math.nan
+                bar.set_postfix_str(f"{pace:.3g} samples/s, loss {loss:.4f}", refresh=False)
+                bar.update(state.step - previous)
+                self._stop_if_broken(last=state.step >= orders.total_steps)
+                if received := [number for some in self.team.gather(signals) for number in some]:
+                    self._checkpoint()
+                    raise Interrupted(received[0], state.step)
+                if orders.checkpoint or state.step >= orders.total_steps:
+                    self._checkpoint()
+                if self._validation_due(previous, orders.total_steps):
+                    self._validate(final=False)
+        if state.skipped_steps:
+            say(f"{state.skipped_steps} steps were skipped for non-finite gradients.")
+        return self._validate(final=True)
+
+    def _burst(self, orders: Orders) -> dict[str, Any]:
+        state, settings, started = self.state, self.settings, time.perf_counter()
+        stops = [state.step + orders.burst, orders.total_steps]
+        for every in filter(None, (settings.checkpoint_every, settings.validate_every)):
+            stops.append((state.step // every + 1) * every)
+        steps = range(state.step, min(stops))
+        rates = [learning_rate(settings, step, orders.total_steps) for step in steps]
+        figures = self._collect(list(map(self.stepper.step, steps, rates)))
+
+        seconds = (time.perf_counter() - started) / len(steps)
+        self._seconds_per_step = (seconds + (self._seconds_per_step or seconds)) / 2
+        state.step, state.seconds = steps.stop, self.budget.spent
+        rows = []
+        for step, rate, values in zip(steps, rates, figures, strict=True):
+            self._note_health(values)
+            measured = {
+                k: values[k] if math.isfinite(values[k]) else None for k in ("loss", "grad_norm")
+            }
+            pace = {"learning_rate": rate, "samples_per_second": settings.batch_size / seconds}
+            rows.append({"step": step + 1, **measured, **pace})
+        self._log(rows)
+        return rows[-1]
+
+    def _collect(self, figures: list[dict[str, Tensor]]) -> list[dict[str, float]]:
+        """Sum the processes' shares and bring them to the host: a burst's only wait."""
+        table = torch.stack([torch.stack(list(row.values())) for row in figures])
+        table = self.team.accelerator.reduce(table, "sum")
+        rows = [dict(zip(figures[0], row, strict=True)) for row in table.tolist()]
+        return [row | {"grad_norm": row["grad_norm"] / self.team.size} for row in rows]
+
+    def _note_health(self, values: dict[str, float]) -> None:
+        if math.isfinite(values["grad_norm"]):
+            self._bad_steps.clear()
+            return
+        stages = (
+            k.removeprefix("broken/") for k in values if k.startswith("broken/") and values[k]
+        )
+        self._bad_steps.append(next(stages, "student's gradient"))
+        self.state.skipped_steps += 1
+
+    def _stop_if_broken(self, last: bool) -> None:
+        never_learned = last and self.state.skipped_steps == self.state.step
+        if len(self._bad_steps) >= MAX_BAD_STEPS or never_learned:
+            if not never_learned and self.state.skipped_steps < self.state.step:
+                self._checkpoint()  # skipped steps left the weights as they were
+            raise ToolkitError(
+                f"The {self._bad_steps[-1]} gave non-finite values for {len(self._bad_steps)} "
+                "steps in a row; try --mixed-precision bf16 or no, or a lower --learning-rate."
+            )
+
+    def _plan(self, steps_taken: int) -> Orders:
+        settings, step = self.settings, self.state.step
+        final_passes = self.validator.final_passes if self.validator else 0
+        reserved = final_passes * self.team.size / (PASSES_PER_SAMPLE * settings.batch_size)
+        every = settings.checkpoint_every
+        return Orders(
+            self.budget.total_steps(step, self._seconds_per_step, reserved),
+            burst=max(1, min(2 * steps_taken, int(BURST_SECONDS / self._seconds_per_step))),
+            checkpoint=step % every == 0 if every else time.monotonic() > self._next_checkpoint,
+        )
+
+    def _validation_due(self, previous: int, total_steps: int) -> bool:
+        step, every = self.state.step, self.settings.validate_every
+        if self.validator is None or step >= total_steps:
+            return False
+        if every:
+            return step % every == 0
+        rounds = self.validator.rounds
+        return step * rounds // total_steps > previous * rounds // total_steps
+
+    def _validate(self, final: bool) -> Comparison | None:
+        if self.validator is None or not self.team.leads:
+            return None
+        distance, comparison = self.validator.run(self.state.step, final)
+        self._log([{"step": self.state.step, QUALITY: distance}])
+        if distance < self._best or final:
+            self._best = min(distance, self._best)
+            self._checkpoint()
+        return comparison
+
+    def _checkpoint(self) -> None:
+        if self.team.leads:
+            started = time.monotonic()
+            self.stepper.save(self.checkpoints, self.state)
+            pause = (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
+            self._next_checkpoint = time.monotonic() + max(MIN_CHECKPOINT_SECONDS, pause)
+
+    def _log(self, rows: list[dict[str, Any]]) -> None:
+        if self.team.leads:
+            self.folder.log(rows)
+            for row in rows:
+                values = {k: v for k, v in row.items() if k != "step" and v is not None}
+                self.team.accelerator.log(values, step=row["step"])
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect SIGTERM and Ctrl-C instead of dying, so that the loop can save first."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
