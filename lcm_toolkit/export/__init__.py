@@ -1,0 +1,1 @@
+"""What a run hands over: weights, pipeline code, model card, Hub upload."""

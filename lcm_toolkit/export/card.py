@@ -1,0 +1,58 @@
+"""The model card."""
+
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from lcm_toolkit.evaluation.card_scores import scores_section
+from lcm_toolkit.evaluation.results import Comparison, markdown_text
+from lcm_toolkit.evaluation.sheets import SHEET_FILE
+from lcm_toolkit.export.student import Student
+from lcm_toolkit.files import write_text
+from lcm_toolkit.inference.manifest import LORA_FILE, card_metadata
+
+SHOWN_SETTINGS = {
+    *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
+    *("lora_rank", "lora_alpha", "skip_steps", "ema_decay", "loss", "seed", "mixed_precision"),
+}
+
+
+def write_card(
+    student: Student, folder: Path, as_lora: bool, comparison: Comparison | None
+) -> None:
+    family, settings, source = student.family, student.settings, student.family.source
+    inherited = card_metadata(source)
+    licence = {
+        k: inherited[k] for k in ("license", "license_name", "license_link") if k in inherited
+    }
+    header = ModelCardData(
+        base_model=source.repo_id,
+        library_name="diffusers",
+        pipeline_tag="text-to-image" if family.reads_text else "unconditional-image-generation",
+        tags=["lcm", "distillation", "lcm_toolkit", *(["lora"] if as_lora else [])],
+        **licence,
+    )
+    templates = Environment(
+        loader=PackageLoader(__package__, "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["text"] = markdown_text
+    card = templates.get_template("card.md.jinja").render(
+        header=header.to_yaml(),
+        student=student,
+        family=family,
+        as_lora=as_lora,
+        lora_file=LORA_FILE,
+        teacher=source.repo_id or Path(source.name).name,
+        teacher_argument=repr(source.repo_id or "path/to/teacher"),
+        repo=repr(settings.push_to_hub or "path/to/this/model"),
+        licence=licence.get("license_name", licence.get("license")),
+        settings=settings.model_dump(include=SHOWN_SETTINGS, exclude_none=True),
+        comparison=comparison,
+        scores=scores_section(comparison),
+        samples_file=SHEET_FILE,
+    )
+    write_text(folder / "README.md", card)

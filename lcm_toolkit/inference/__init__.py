@@ -1,0 +1,1 @@
+"""Loading students and running them."""

@@ -1,0 +1,121 @@
+"""A pipeline's networks in their fast form, rebuilt whenever the originals change."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lcm_toolkit.diffusion.samplers import jump_and_renoise
+from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule
+from lcm_toolkit.inference.rewrites import FusedAttention, streamlined
+from lcm_toolkit.runtime.attention import backend_for, xformers_attention
+from lcm_toolkit.runtime.graphs import Replayed, compile_regions
+from lcm_toolkit.runtime.precision import has_bf16
+from lcm_toolkit.runtime.watch import Watch
+
+T = TypeVar("T")
+
+
+class Derived(Generic[T]):
+    """Something built from a network, and kept for as long as that network stays the same."""
+
+    def __init__(self, build: Callable[[Any], T]) -> None:
+        self._build = build
+        self._kept: tuple[nn.Module, Watch, T] | None = None
+
+    def of(self, network: nn.Module) -> T:
+        if self._kept is None or self._kept[0] is not network or self._kept[1].changed():
+            self._kept = None  # frees the old one first
+            with torch.inference_mode(False):
+                self._kept = (network, Watch(network), self._build(network))
+        return self._kept[2]
+
+
+class FastUNet:
+    def __init__(self, unet: Any, attention: str, compiled: bool) -> None:
+        backend = backend_for(unet, attention, unet.device, unet.dtype)
+        sdpa = functional.scaled_dot_product_attention
+        self.twin = streamlined(
+            unet, unet.dtype, xformers_attention if backend == "xformers" else sdpa
+        )
+        fused = (module for module in self.twin.modules() if isinstance(module, FusedAttention))
+        self._text_readers = [module for module in fused if module.to_q is not None]
+        if compiled:
+            compile_regions(self.twin)
+        self.step = Replayed(self._step, unet.device)
+
+    def read_text(self, text: Tensor) -> None:
+        for layer in self._text_readers:
+            layer.read_text(text)
+
+    def __call__(self, sample: Tensor, timestep: Tensor, **conditions: Any) -> Tensor:
+        """Needs `read_text` first."""
+        sample = sample.contiguous(memory_format=torch.channels_last)
+        return self.twin.forward(sample, timestep, **conditions, return_dict=False)[0]
+
+    def _step(self, sample: Tensor, timestep: Tensor, **conditions: Any) -> Tensor:
+        self.read_text(conditions["encoder_hidden_states"])
+        return self(sample, timestep, **conditions).contiguous()
+
+
+def overflows_fp16(vae: Any) -> bool:
+    return vae.dtype == torch.float16 and vae.config.force_upcast
+
+
+class FastDecoder:
+    def __init__(self, vae: Any, compiled: bool, widen: bool) -> None:
+        """With `widen`, compute in a type that has fp32's range, as stock SDXL pipelines do."""
+        self.dtype = vae.dtype
+        if widen and overflows_fp16(vae):
+            self.dtype = torch.bfloat16 if has_bf16(vae.device) else torch.float32
+        self.twin = streamlined(vae, self.dtype, functional.scaled_dot_product_attention)
+        self.twin.encoder = None
+        if compiled:
+            compile_regions(self.twin)
+        self.decode = Replayed(self, vae.device)
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        latents = latents.to(self.dtype, memory_format=torch.channels_last)
+        return self.twin.decode(latents, return_dict=False)[0]
+
+
+class Sampler:
+    """From noise to pixels with no wait for the device, and so one CUDA graph."""
+
+    def __init__(
+        self, unet: FastUNet, decoder: FastDecoder, scheduler_config: Any, scale: float
+    ) -> None:
+        self.parts = (unet, decoder, scheduler_config, scale)
+        device = unet.twin.device
+        schedule = NoiseSchedule.from_config(scheduler_config).to(device)
+        self.run = Replayed(partial(_sample, unet, decoder, schedule, scale), device)
+
+
+def _sample(
+    unet: FastUNet,
+    decoder: FastDecoder,
+    schedule: NoiseSchedule,
+    scale: float,
+    noises: Tensor,
+    visited: list[int],
+    conditions: dict[str, Any],
+    output: str,
+) -> tuple[Tensor, Tensor]:
+    """Return latents, pixels in [-1, 1] or bytes, and whether each stage stayed finite."""
+    text = conditions["encoder_hidden_states"]
+
+    def denoise(noisy: Tensor, timesteps: Tensor) -> Estimate:
+        predicted = unet(noisy.to(text.dtype), timesteps, **conditions)
+        return schedule.estimate(predicted.float(), noisy, timesteps)
+
+    unet.read_text(text)
+    latents = jump_and_renoise(denoise, schedule, noises.float(), visited)
+    result = latents.to(text.dtype) if output == "latents" else decoder(latents / scale)
+    finite = torch.stack([stage.isfinite().all() for stage in (text, latents, result)])
+    if output == "bytes":
+        levels = (result.float() * 127.5 + 127.5).clamp(0, 255).round()
+        result = levels.to(torch.uint8).permute(0, 2, 3, 1)
+    return result.contiguous(), finite

@@ -1,0 +1,51 @@
+"""`lcm-toolkit generate`."""
+
+import re
+from itertools import count, product
+from pathlib import Path
+
+import torch
+
+from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.files import atomic
+from lcm_toolkit.inference.loading import load_located, locate
+from lcm_toolkit.settings import GenerateSettings
+
+
+def generate(settings: GenerateSettings) -> list[Path]:
+    student = locate(settings.model, settings.base)
+    if student.family.reads_text and not settings.prompt:
+        raise ToolkitError("--prompt is required.")
+    given = {
+        "num_inference_steps": settings.steps,
+        "guidance_scale": settings.guidance,
+        "height": settings.resolution,
+        "width": settings.resolution,
+    }
+    options = {name: value for name, value in given.items() if value is not None}
+    if not student.family.reads_text and (
+        settings.prompt or options.keys() - {"num_inference_steps"}
+    ):
+        raise ToolkitError("An unconditional model takes no --prompt, --guidance or --resolution.")
+
+    pipeline = load_located(student)
+    pipeline.set_progress_bar_config(disable=True)
+    written = []
+    seeds = range(settings.seed, settings.seed + settings.count)
+    for prompt, seed in product(settings.prompt or [""], seeds):
+        text = [prompt] if student.family.reads_text else []
+        try:
+            result = pipeline(*text, generator=torch.Generator().manual_seed(seed), **options)
+        except ValueError as error:
+            raise ToolkitError(f"{first_line(error)}.") from error
+        written.append(_unused_path(settings.output, prompt, seed))
+        with atomic(written[-1]) as partial:
+            result.images[0].save(partial)
+        print(written[-1])
+    return written
+
+
+def _unused_path(folder: Path, prompt: str, seed: int) -> Path:
+    stem = "-".join([*re.findall(r"\w+", prompt[:48].lower()), f"seed{seed}"])
+    names = (f"{stem}-{copy}.png" if copy > 1 else f"{stem}.png" for copy in count(1))
+    return next(folder / name for name in names if not (folder / name).exists())
