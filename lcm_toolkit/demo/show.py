@@ -1,0 +1,37 @@
+"""`lcm-toolkit demo`: distil the bundled teacher, then compare. Nothing is downloaded."""
+
+from lcm_toolkit.console import say
+from lcm_toolkit.evaluation.evaluate import Evaluation, check_report_folder, publish
+from lcm_toolkit.models.source import BUNDLED
+from lcm_toolkit.settings import DemoSettings, EvaluateSettings
+from lcm_toolkit.training.run import train
+
+STUDENT_FOLDER = "student"
+SHOWCASE = [
+    "fox on blue",
+    "strawberry on yellow",
+    "cool face on purple",
+    "penguin on orange",
+    "sunflower on black",
+    "hamburger on green",
+    "frog on pink",
+    "ghost on black",
+]
+
+
+def run_demo(settings: DemoSettings) -> None:
+    check_report_folder(settings.output, also_ours=[STUDENT_FOLDER])
+    say(
+        "The bundled teacher is a very small Stable Diffusion that draws emoji in 25 steps.\n"
+        f"Distilling it into a 1-4 step LoRA takes {settings.max_minutes:g} minutes.\n"
+    )
+    student = train(
+        "lcm-lora",
+        teacher=BUNDLED,
+        output=settings.output / STUDENT_FOLDER,
+        max_minutes=settings.max_minutes,
+        cache_dir=settings.output / STUDENT_FOLDER / "cache",
+    )
+    scoring = {"prompts": SHOWCASE, "samples": 64, "metrics": [], "cache_dir": student / "cache"}
+    request = EvaluateSettings.parse({"model": student, "output": settings.output, **scoring})
+    publish(Evaluation(request).run(), settings.output, student)

@@ -1,0 +1,115 @@
+"""The ways of sampling that an evaluation compares, each run through a diffusers pipeline."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lcm_toolkit.diffusion.randomness import Stream
+from lcm_toolkit.diffusion.samplers import dpm_solver
+from lcm_toolkit.evaluation.results import Role, Row
+from lcm_toolkit.inference.loading import Located, load_located, pipeline_dtype
+from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
+from lcm_toolkit.models.families import Family
+from lcm_toolkit.pipelines.few_step import stock_class
+
+STEPS = (1, 2, 4)
+PIXELS_PER_BATCH = 4 * 512**2
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What every contender is asked to draw."""
+
+    prompts: Sequence[str]
+    samples: int
+    resolution: int
+    seed: int
+
+    def prompt(self, number: int) -> str:
+        return self.prompts[number % len(self.prompts)]
+
+    def batches(self) -> Iterator[range]:
+        size = max(1, min(32, PIXELS_PER_BATCH // self.resolution**2))
+        return (range(self.samples)[i : i + size] for i in range(0, self.samples, size))
+
+    def generator(self, number: int, as_reference: bool) -> torch.Generator:
+        """The reference set has seeds of its own; all contenders share the others."""
+        entropy = np.random.SeedSequence([self.seed, Stream.EVALUATION, number, as_reference])
+        return torch.Generator().manual_seed(int(entropy.generate_state(1)[0]))
+
+
+@dataclass
+class Contender:
+    row: Row
+    pipeline: Any
+    scheduler: Any
+    # None leaves it to the pipeline.
+    guidance: float | None
+
+    def draw(self, trial: Trial, numbers: range, as_reference: bool = False) -> list[Image.Image]:
+        options: dict[str, Any] = {"batch_size": len(numbers)}
+        if hasattr(self.pipeline, "tokenizer"):
+            options = {"prompt": [trial.prompt(number) for number in numbers]}
+            options |= {"height": trial.resolution, "width": trial.resolution}
+            options |= {} if self.guidance is None else {"guidance_scale": self.guidance}
+        self.pipeline.scheduler = self.scheduler
+        generators = [trial.generator(number, as_reference) for number in numbers]
+        return self.pipeline(
+            num_inference_steps=self.row.steps, generator=generators, **options
+        ).images
+
+    def show_and_time(self, trial: Trial, count: int) -> None:
+        """Draw the first pictures one at a time. The median leaves out the warm-up."""
+        seconds = []
+        for number in range(count):
+            started = time.perf_counter()
+            self.row.pictures += self.draw(trial, range(number, number + 1))
+            seconds.append(time.perf_counter() - started)
+        self.row.milliseconds = 1000 * statistics.median(seconds)
+
+    def recipe(self) -> list[Any]:
+        config = {k: v for k, v in self.scheduler.config.items() if not k.startswith("_")}
+        sampler = [type(self.scheduler).__name__, sorted(config.items())]
+        return [sampler, self.row.steps, self.guidance, str(self.pipeline.unet.dtype)]
+
+
+def _for_measuring(pipeline: Any) -> Any:
+    pipeline.set_progress_bar_config(disable=True)
+    if getattr(pipeline, "safety_checker", None):
+        pipeline.safety_checker = None  # its black squares would count against a contender
+    return pipeline
+
+
+def student_contenders(
+    student: Located, name: str, role: Role, guidance: float | None, device: torch.device
+) -> list[Contender]:
+    pipeline = _for_measuring(load_located(student, device=device))
+    scale = guidance if student.family.has_guidance_input else 1.0
+    return [
+        Contender(Row(name, role, steps, steps), pipeline, pipeline.scheduler, scale)
+        for steps in STEPS
+    ]
+
+
+def teacher_contenders(
+    teacher: Family, student_scheduler: Any, guidance: float, steps: int, device: torch.device
+) -> list[Contender]:
+    """The teacher at full steps first, then its two ways to match the student's cost."""
+    pipeline_class = stock_class(PIPELINE_CLASSES[teacher.name].text_to_image)
+    pipeline = build_pipeline(pipeline_class, teacher.source, pipeline_dtype(teacher, device))
+    pipeline, solver = _for_measuring(pipeline.to(device)), dpm_solver(teacher.schedule)
+    calls_per_step = 2 if guidance > 1 else 1
+    entries = [(Row("Teacher", "teacher", steps, steps * calls_per_step), solver, guidance)]
+    entries += [(Row("Undistilled", "undistilled", n, n), student_scheduler, 1.0) for n in STEPS]
+    for calls in (*STEPS, 2 * STEPS[-1]):
+        if calls >= calls_per_step:  # one call is one unguided step: the undistilled row
+            entries.append(
+                (Row("DPM-Solver++", "solver", calls // calls_per_step, calls), solver, guidance)
+            )
+    return [Contender(row, pipeline, scheduler, scale) for row, scheduler, scale in entries]

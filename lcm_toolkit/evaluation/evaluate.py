@@ -1,0 +1,220 @@
+"""`lcm-toolkit evaluate`: a student against its teacher and the honest alternatives."""
+
+import gc
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from lcm_toolkit.console import progress, say
+from lcm_toolkit.data.cache import Cache, cache_key
+from lcm_toolkit.data.images import UnreadableImage, read_image, to_pixels
+from lcm_toolkit.data.sources import Dataset, read_dataset, read_prompts
+from lcm_toolkit.diffusion.randomness import permutation
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.evaluation.card_scores import update_card
+from lcm_toolkit.evaluation.contenders import (
+    Contender,
+    Trial,
+    student_contenders,
+    teacher_contenders,
+)
+from lcm_toolkit.evaluation.judges import Features, Judge, load_judges
+from lcm_toolkit.evaluation.report import METRICS_FILE, REPORT_FILE, write_report
+from lcm_toolkit.evaluation.results import Comparison, Role, Row
+from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
+from lcm_toolkit.files import read_json, read_json_lines, visible_entries
+from lcm_toolkit.inference.loading import Located, locate
+from lcm_toolkit.models.families import Family, family_of
+from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.runtime.precision import default_device, device_name
+from lcm_toolkit.settings import EvaluateSettings
+
+# Part of the cache's keys: raise it whenever a judge would give other features.
+FEATURES_VERSION = 1
+USUAL_GUIDANCE = 7.5
+# What each judge saw in one set of pictures.
+Evidence = dict[Judge, Features]
+Batch = tuple[torch.Tensor, Sequence[str]]
+
+
+def evaluate(model: str | Path, **settings: Any) -> Comparison:
+    """Score a student at 1, 2 and 4 steps, write the report, and return its figures.
+
+    The keywords are the flags of `lcm-toolkit evaluate`, with underscores.
+    """
+    return run_evaluation(EvaluateSettings.parse({"model": model, **settings}))
+
+
+def run_evaluation(settings: EvaluateSettings) -> Comparison:
+    check_report_folder(settings.output)
+    comparison = Evaluation(settings).run()
+    publish(comparison, settings.output, Path(settings.model).expanduser())
+    return comparison
+
+
+def check_report_folder(folder: Path, also_ours: Sequence[str] = ()) -> None:
+    """An earlier report may be replaced; nothing else may."""
+    names = {entry.name for entry in visible_entries(folder)} - set(also_ours)
+    earlier = METRICS_FILE in names and "verdict" in read_json(folder / METRICS_FILE)
+    if folder.is_file() or names - ({METRICS_FILE, REPORT_FILE, SHEET_FILE} if earlier else set()):
+        raise ToolkitError(f"{folder} holds other work; choose a new or empty folder.")
+
+
+def publish(comparison: Comparison, folder: Path, student_folder: Path) -> None:
+    log = read_json_lines(student_folder / "metrics.jsonl")
+    report = write_report(folder, comparison, log)
+    save_sheet(comparison, folder / SHEET_FILE)
+    print(comparison.as_markdown())
+    if update_card(student_folder / "README.md", comparison):
+        say(f"Updated the scores in {student_folder / 'README.md'}.")
+    say(f"Pictures: {folder / SHEET_FILE}\nReport:   {report}")
+
+
+class Evaluation:
+    def __init__(self, settings: EvaluateSettings) -> None:
+        self.settings, self.device = settings, default_device()
+        self.student = locate(settings.model, settings.teacher)
+        teacher = settings.teacher or self.student.teacher
+        if teacher is None:
+            raise ToolkitError(f"{settings.model} does not name its teacher; give --teacher.")
+        self.teacher: Family = family_of(ModelSource(teacher))
+        if (
+            self.teacher.has_guidance_input
+            or self.teacher.reads_text != self.student.family.reads_text
+        ):
+            raise ToolkitError(f"{teacher} cannot be the teacher of {settings.model}.")
+        self.others = {name: locate(name, teacher) for name in settings.compare}
+        self.real = read_dataset(settings.real, reads_text=False) if settings.real else None
+
+        trained = self.student.manifest.get("sampling", {})
+        guidance = settings.guidance or trained.get("guidance_scale", USUAL_GUIDANCE)
+        self.guidance = guidance if self.teacher.reads_text else 1.0
+        resolution = trained.get("resolution", self.teacher.native_resolution)
+        self.trial = Trial(self._prompts(), settings.samples, resolution, settings.seed)
+        self.cache = Cache(settings.cache_dir)
+        self.judges, self.missing = load_judges(
+            settings.metrics, settings.clip_model, self.teacher.reads_text, self.device
+        )
+
+    def _prompts(self) -> list[str]:
+        """Few enough for each to be drawn at least twice, which diversity needs."""
+        if not self.teacher.reads_text:
+            return [""]
+        given = self.settings.prompts or self.teacher.source.own_prompts
+        if given is None:
+            raise ToolkitError("--prompts is required: a text file with one prompt per line.")
+        prompts = given if isinstance(given, list) else read_prompts(given)
+        count = self.settings.samples // 2
+        if len(prompts) <= count:
+            return prompts
+        return [prompts[i] for i in permutation(len(prompts), self.settings.seed, 0)[:count]]
+
+    def run(self) -> Comparison:
+        real = self._extract(self._real_batches(self.real), "Real images") if self.real else None
+        scheduler, students = self._draw_student(self.student, "Student", "student")
+        for name, other in self.others.items():
+            students += self._draw_student(other, Path(name).name, "other")[1]
+        reference, teachers = self._draw_teacher(scheduler)
+        for row, features in teachers + students:
+            row.scores = self._score(features, real or reference)
+        rows = [row for row, _ in teachers + students]
+        steered = self.student.family.has_guidance_input
+        return Comparison(
+            rows,
+            prompts=[self.trial.prompt(i) for i in range(len(rows[0].pictures))],
+            samples=self.trial.samples,
+            reference="real images" if real else "other samples of the teacher",
+            timing=f"one image from prompt to picture, on {device_name(self.device)}",
+            guidance_scale=(self.guidance if steered else 1.0) if self.teacher.reads_text else None,
+            noise_floor=self._score(teachers[0][1], reference),
+            missing=self.missing,
+        )
+
+    def _draw_student(
+        self, student: Located, name: str, role: Role
+    ) -> tuple[Any, list[tuple[Row, Evidence]]]:
+        guidance = self.guidance if role == "student" else None
+        contenders = student_contenders(student, name, role, guidance, self.device)
+        results = [(c.row, self._extract(self._batches(c), c.row.label)) for c in contenders]
+        self._show_and_time(contenders)
+        return contenders[0].scheduler, results
+
+    def _draw_teacher(self, scheduler: Any) -> tuple[Evidence, list[tuple[Row, Evidence]]]:
+        gc.collect()  # the students' pipelines make room
+        contenders = teacher_contenders(
+            self.teacher, scheduler, self.guidance, self.settings.teacher_steps, self.device
+        )
+        reference = self._cached(contenders[0], as_reference=True)
+        results = [(c.row, self._cached(c, as_reference=False)) for c in contenders]
+        self._show_and_time(contenders)
+        return reference, results
+
+    def _show_and_time(self, contenders: list[Contender]) -> None:
+        for contender in contenders:
+            contender.show_and_time(self.trial, min(COLUMNS, self.trial.samples))
+
+    def _cached(self, contender: Contender, as_reference: bool) -> Evidence:
+        teacher = self.teacher
+        weights = teacher.source.fingerprint(
+            "unet", *teacher.image_components, *teacher.text_components
+        )
+        recipe = [FEATURES_VERSION, weights, contender.recipe(), vars(self.trial), as_reference]
+        keys = {judge: cache_key("features", recipe, judge.weights) for judge in self.judges}
+        if any(key not in self.cache for key in keys.values()):
+            label = "Reference" if as_reference else contender.row.label
+            for judge, features in self._extract(
+                self._batches(contender, as_reference), label
+            ).items():
+                self.cache[keys[judge]] = features
+        return {judge: self.cache[key] for judge, key in keys.items()}
+
+    def _batches(self, contender: Contender, as_reference: bool = False) -> Iterator[Batch]:
+        for numbers in self.trial.batches():
+            pictures: list[Image.Image] = contender.draw(self.trial, numbers, as_reference)
+            pixels = torch.stack([to_pixels(picture.convert("RGB")) for picture in pictures])
+            yield pixels, [self.trial.prompt(number) for number in numbers]
+
+    def _real_batches(self, dataset: Dataset) -> Iterator[Batch]:
+        def readable() -> Iterator[torch.Tensor]:
+            for index in permutation(len(dataset.examples), self.settings.seed, 0):
+                path = dataset.examples[index].image
+                try:
+                    yield read_image(Path(str(path)), self.trial.resolution)[0]
+                except UnreadableImage as reason:
+                    say(f"Skipped {path} ({reason}).")
+
+        images, count = readable(), 0
+        for numbers in self.trial.batches():
+            if batch := list(itertools.islice(images, len(numbers))):
+                count += len(batch)
+                yield torch.stack(batch), [""] * len(batch)
+        if count < self.trial.samples:
+            raise ToolkitError(
+                f"{self.settings.real} holds {count} readable images; lower --samples "
+                "to that, so that the noise floor applies."
+            )
+
+    @torch.no_grad()
+    def _extract(self, batches: Iterator[Batch], label: str) -> Evidence:
+        """Pictures pass through one batch at a time; only their features are kept."""
+        parts: dict[Judge, list[Features]] = {judge: [] for judge in self.judges}
+        with progress(label, self.trial.samples, unit="image", leave=False) as bar:
+            for pixels, prompts in batches:
+                pictures = pixels.to(self.device) / 2 + 0.5
+                for judge, found in parts.items():
+                    features = judge.features(pictures, prompts)
+                    found.append({name: x.to("cpu", copy=True) for name, x in features.items()})
+                bar.update(len(pixels))
+        return {
+            judge: {name: torch.cat([part[name] for part in found]) for name in found[0]}
+            for judge, found in parts.items()
+        }
+
+    def _score(self, samples: Evidence, reference: Evidence) -> dict[str, float]:
+        period = len(self.trial.prompts)
+        scores = (judge.scores(samples[judge], reference[judge], period) for judge in self.judges)
+        return {name: value for some in scores for name, value in some.items()}

@@ -1,0 +1,129 @@
+"""Scores and same-seed pictures of several ways to sample, as every report shows them."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from PIL import Image
+
+Role = Literal["teacher", "undistilled", "solver", "student", "other"]
+
+# Each figure's heading. The first that a comparison has decides its verdict.
+METRICS = {
+    "dino_frechet": "DINOv2 Fréchet",
+    "dino_kernel": "DINOv2 kernel",
+    "resnet_frechet": "ResNet-50 Fréchet",
+    "fid": "FID",
+    "patch_distance": "Patch distance",
+    "clip_score": "CLIP score",
+    "precision": "Precision",
+    "recall": "Recall",
+    "diversity": "Diversity",
+}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def markdown_text(value: object) -> str:
+    """Keep users' words from being read as Markdown or HTML."""
+    flat = " ".join(str(value).split())
+    return re.sub(r"[&<>\\`*\[\]|#~$]|\b_|_\b", lambda match: f"&#{ord(match[0])};", flat)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+@dataclass
+class Row:
+    name: str
+    role: Role
+    steps: int
+    network_calls: int
+    milliseconds: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    pictures: list[Image.Image] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {plural(self.steps, 'step')}"
+
+
+@dataclass
+class Comparison:
+    rows: list[Row]
+    prompts: list[str]
+    samples: int
+    reference: str
+    # What the latencies include, and the device that they were taken on.
+    timing: str
+    # What to pass to a stock pipeline; None for an unconditional model.
+    guidance_scale: float | None
+    # The scores of one set of teacher samples against another of the same size.
+    noise_floor: dict[str, float] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in METRICS if any(name in row.scores for row in self.rows)]
+
+    def verdict(self) -> str:
+        metric = self.metrics[0]
+        students = [row for row in self.rows if row.role == "student"]
+        best = min(row.scores[metric] for row in students)
+        # The fewest steps that come within a tenth of the student's best.
+        chosen = min((r for r in students if r.scores[metric] <= 1.1 * best), key=lambda r: r.steps)
+        advice = plural(chosen.steps, "step")
+        if self.guidance_scale is not None:
+            advice += f" at guidance_scale {self.guidance_scale:g}"
+        rivals = [
+            r for r in self.rows if r.steps == chosen.steps and r.role in ("undistilled", "other")
+        ]
+        rivals += [
+            r for r in self.rows if r.role == "solver" and r.network_calls == chosen.network_calls
+        ]
+        score = chosen.scores[metric]
+        if not rivals:
+            return f"Use {advice}."
+        winner = min(rivals, key=lambda row: row.scores[metric])
+        figures = f"{METRICS[metric]} {_figure(score)} against {_figure(winner.scores[metric])}"
+        if winner.scores[metric] <= score:
+            return f"At its best, {advice}, the student loses to {winner.name} ({figures})."
+        return f"Use {advice}: the student beats its closest rival, {winner.name} ({figures})."
+
+    def table(self) -> list[list[str]]:
+        """The heading and the rows, as text."""
+
+        def figures(scores: dict[str, float]) -> list[str]:
+            return [_figure(scores[name]) if name in scores else "" for name in self.metrics]
+
+        lines = [["", "Network calls", "ms per image", *(METRICS[name] for name in self.metrics)]]
+        for row in self.rows:
+            latency = _figure(row.milliseconds) if row.milliseconds else ""
+            lines.append([row.label, str(row.network_calls), latency, *figures(row.scores)])
+        if self.noise_floor and self.noise_floor != self.rows[0].scores:
+            lines.append(["Noise floor", "", "", *figures(self.noise_floor)])
+        return lines
+
+    def footnote(self) -> str:
+        floor = self.noise_floor and self.noise_floor == self.rows[0].scores
+        return (
+            f"{self.samples} samples against {self.reference}; lower distances are better"
+            f"{', and the teacher row is the noise floor' if floor else ''}. Times: {self.timing}."
+        )
+
+    def as_markdown(self) -> str:
+        cells = [[markdown_text(cell) for cell in line] for line in self.table()]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+        lines = [
+            [line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in cells
+        ]
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"{markdown_text(self.verdict())}\n\n{table}\n\n{markdown_text(self.footnote())}"
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [{k: v for k, v in vars(row).items() if k != "pictures"} for row in self.rows]
+        return {"verdict": self.verdict(), **vars(self), "rows": rows}
