@@ -1,0 +1,76 @@
+"""LCM distillation in plain diffusers and peft, with nothing from lcm_toolkit.
+
+It does the work of diffusers' `examples/consistency_distillation` scripts: encoders at every step,
+a second U-Net for the teacher, and one teacher pass per guidance branch. The training benchmark
+times it, and the tests use its loss as their oracle.
+"""
+
+from typing import Any
+
+import torch
+from diffusers import LCMScheduler
+from peft import LoraConfig
+from torch import Tensor
+
+LORA_TARGETS = (
+    "to_q to_k to_v to_out.0 proj_in proj_out ff.net.0.proj ff.net.2 conv1 conv2 conv_shortcut "
+    "downsamplers.0.conv upsamplers.0.conv time_emb_proj"
+)
+
+
+def add_lora(unet: Any, rank: int, alpha: float) -> None:
+    unet.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=LORA_TARGETS.split()))
+
+
+@torch.no_grad()
+def unet_inputs(pipeline: Any, prompts: list[str], framing: Tensor, guided: bool) -> list[dict]:
+    """The U-Net's arguments for the prompts and, if `guided`, for the unconditional branch."""
+    embeddings = pipeline.encode_prompt(
+        prompt=prompts,
+        device=framing.device,
+        num_images_per_prompt=1,
+        do_classifier_free_guidance=guided,
+    )
+    inputs = [{"encoder_hidden_states": text} for text in embeddings[:2]]
+    for branch, pooled in zip(inputs, embeddings[2:], strict=False):
+        branch["added_cond_kwargs"] = {"text_embeds": pooled, "time_ids": framing}
+    return inputs[: 1 + guided]
+
+
+def plain_loss(
+    scheduler: LCMScheduler,
+    networks: tuple[Any, Any, Any],
+    inputs: list[dict],
+    latents: Tensor,
+    noise: Tensor,
+    start: Tensor,
+    w: Tensor,
+    skip: int = 20,
+    w_embedding: Tensor | None = None,
+) -> Tensor:
+    """`networks` are teacher, student and target; `w` is the papers' guidance_scale - 1."""
+    teacher, student, target = networks
+    signal = scheduler.alphas_cumprod.to(latents.device)
+    end, w = (start - skip).clamp(min=0), w.view(-1, 1, 1, 1)
+
+    def alpha_and_sigma(t: Tensor) -> tuple[Tensor, Tensor]:
+        return signal[t].sqrt().view(-1, 1, 1, 1), (1 - signal[t]).sqrt().view(-1, 1, 1, 1)
+
+    def predict(unet: Any, x: Tensor, t: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+        output, (alpha, sigma) = unet(x, t, **arguments).sample.float(), alpha_and_sigma(t)
+        if scheduler.config.prediction_type == "v_prediction":
+            return alpha * x - sigma * output, alpha * output + sigma * x
+        return (x - sigma * output) / alpha, output
+
+    def consistency(unet: Any, x: Tensor, t: Tensor) -> Tensor:
+        keep, replace = scheduler.get_scalings_for_boundary_condition_discrete(t.view(-1, 1, 1, 1))
+        return keep * x + replace * predict(unet, x, t, timestep_cond=w_embedding, **inputs[0])[0]
+
+    noisy = scheduler.add_noise(latents, noise, start)
+    prediction = consistency(student, noisy, start)
+    with torch.no_grad():
+        with_text, without = (predict(teacher, noisy, start, **branch) for branch in inputs)
+        x0, epsilon = (c + w * (c - u) for c, u in zip(with_text, without, strict=True))
+        alpha, sigma = alpha_and_sigma(end)
+        wanted = consistency(target, alpha * x0 + sigma * epsilon, end)
+    return (((prediction - wanted) ** 2 + 0.001**2).sqrt() - 0.001).mean()

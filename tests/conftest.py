@@ -1,0 +1,124 @@
+import os
+import shutil
+import tempfile
+
+# Before huggingface_hub reads it: tests keep their latents and features out of the user's cache.
+os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="lcm_toolkit-tests-")
+
+import diffusers
+import hypothesis
+import numpy as np
+import pytest
+import torch
+import transformers
+from mock_hub import MockHub
+from PIL import Image
+from support import PROMPTS
+
+import lcm_toolkit
+from benchmarks.random_models import random_pipeline
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+diffusers.utils.logging.disable_progress_bar()
+transformers.utils.logging.disable_progress_bar()
+torch.set_num_threads(1)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("real_weights") and not os.environ.get("REAL_WEIGHTS"):
+        pytest.skip("downloads real Stable Diffusion or CLIP weights; set REAL_WEIGHTS=1")
+
+
+def pixel_pipeline():
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(16, 16),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+        norm_num_groups=4,
+    )
+    return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+
+
+@pytest.fixture(scope="session")
+def teachers(tmp_path_factory):
+    """Folders of tiny random teachers, by family."""
+    root = tmp_path_factory.mktemp("teachers")
+    pipelines = {
+        "sd": random_pipeline("tiny-sd"),
+        "sd-v": random_pipeline("tiny-sd", "v_prediction"),
+        "sdxl": random_pipeline("tiny-sdxl"),
+        "pixel": pixel_pipeline(),
+    }
+    for name, pipeline in pipelines.items():
+        pipeline.save_pretrained(root / name)
+    return {name: root / name for name in pipelines}
+
+
+@pytest.fixture(scope="session")
+def prompts_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("\n".join(PROMPTS))
+    return path
+
+
+@pytest.fixture
+def images(tmp_path):
+    """A folder of six captioned pictures."""
+    folder = tmp_path / "images"
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    for number, prompt in enumerate(PROMPTS):
+        pixels = generator.integers(256, size=(16, 24, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        (folder / f"{number}.txt").write_text(prompt)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick(teachers, prompts_file):
+    """The settings of a run that takes a moment, yet moves the weights clearly."""
+
+    def settings(output, family="sd", **changes):
+        return {
+            "teacher": teachers[family],
+            "data": None if family == "pixel" else prompts_file,
+            "output": output,
+            "max_steps": 3,
+            "batch_size": 4,
+            "draw_steps": 2,
+            "warmup_steps": 0,
+            "validate_every": 0,
+        } | changes
+
+    return settings
+
+
+@pytest.fixture(scope="session")
+def students(quick, tmp_path_factory):
+    """Finished runs by method and family, each trained once. Tests must not change them."""
+    root = tmp_path_factory.mktemp("students")
+
+    def student(method, family):
+        lora = {"lora_rank": 4, "lora_alpha": 12} if method == "lcm-lora" else {}
+        output = root / f"{method}-{family}"
+        if not output.exists():
+            lcm_toolkit.train(method, **quick(output, family, learning_rate=3e-3, **lora))
+        return output
+
+    return student
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with MockHub(tmp_path / "hub-client") as server:
+        yield server

@@ -1,0 +1,93 @@
+"""Helpers that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lcm_toolkit.data.cache import Cache
+from lcm_toolkit.data.encoding import Encoder
+from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.training.run import Run
+
+ROOT = Path(__file__).parent.parent
+PROMPTS = ["a red fox", "a blue whale", "café at night", "two owls", "a cake", "a tall tree"]
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def build(method, **settings):
+    """The method as a run would set it up, and its encoder."""
+    run = Run(training_settings(method, **settings))
+    built = run.build_method()
+    encoder = Encoder(built.networks.teacher, Cache(None), run.settings.resolution)
+    built.networks.teacher.unconditional = encoder.unconditional()
+    return built, encoder
+
+
+def last_checkpoint(run, part="student"):
+    return load_file(max(run.glob("checkpoints/step-*")) / f"{part}.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(
+        last_checkpoint(first), last_checkpoint(second), rtol=0, atol=tolerance
+    )
+
+
+def snapshot(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in files}
+
+
+def flags(settings):
+    given = {name: value for name, value in settings.items() if value is not None}
+    return [x for name, value in given.items() for x in ("--" + name.replace("_", "-"), str(value))]
+
+
+def environment(**changes):
+    return os.environ | {"OMP_NUM_THREADS": "1"} | changes
+
+
+def python(*arguments, cwd=None, **variables):
+    """Run Python in a new process, and return its output."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(
+        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def draw_with_stock_diffusers(jobs, folder, **variables):
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    script, results = ROOT / "tests" / "stock_only.py", folder / "results.safetensors"
+    variables.setdefault("HF_MODULES_CACHE", str(folder / "modules"))
+    python(script, folder / "jobs.json", results, cwd=folder, **variables)
+    return load_file(results)
+
+
+def picture(pipeline, *arguments, seed=0, **options):
+    return pipeline(*arguments, generator=seeded(seed), output_type="pt", **options).images
+
+
+@contextmanager
+def waits_for_device():
+    """Collect the operations that would make the host wait for a GPU."""
+    waiting, seen = {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"}, set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.update(waiting & {function.overloadpacket.__name__})
+            return function(*args, **(kwargs or {}))
+
+    with Recorder():
+        yield seen

@@ -1,0 +1,117 @@
+"""The fast path computes what plain diffusers and peft compute."""
+
+import copy
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
+from support import PROMPTS, build, seeded
+
+from benchmarks.plain_lcm import add_lora, plain_loss, unet_inputs
+from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.training.optimiser import Optimiser
+
+FRAMING = torch.tensor([[24.0, 40, 0, 5, 16, 16]]).expand(4, -1)
+START = torch.tensor([999, 499, 39, 19])
+
+
+def shake(tensors, seed):
+    generator = seeded(seed)
+    with torch.no_grad():
+        for tensor in tensors:
+            tensor += 0.02 * torch.randn(tensor.shape, generator=generator)
+
+
+@pytest.mark.parametrize("family", ["sd", "sd-v", "sdxl"])
+@pytest.mark.parametrize("method_name", ["lcm-lora", "lcm"])
+def test_loss_and_gradients(quick, teachers, tmp_path, method_name, family):
+    is_lora = method_name == "lcm-lora"
+    lora = {"lora_rank": 4, "lora_alpha": 6} if is_lora else {}
+    method, encoder = build(method_name, **quick(tmp_path, family, skip_steps=20, **lora))
+    networks = method.networks
+    shake(networks.trainable.values(), 1)
+    shake(networks.averaged.values(), 2)
+    latents, noise = torch.randn(2, 4, 4, 8, 8, generator=seeded())
+    guidance = torch.tensor([8.5] * 4 if is_lora else [1.0, 2.5, 6.0, 16.0])
+    condition = encoder.condition(PROMPTS[:4]) | {"framing": FRAMING}
+    loss = method.pair_loss(latents, condition, noise, START, guidance).per_sample.mean()
+    loss.backward()
+
+    pipeline = DiffusionPipeline.from_pretrained(teachers[family])
+    if is_lora:
+        student = target = copy.deepcopy(pipeline.unet)
+        add_lora(student, 4, 6)
+        embedding = None
+    else:
+        student = UNet2DConditionModel.from_config(pipeline.unet.config, time_cond_proj_dim=256)
+        target = copy.deepcopy(student)
+        target.load_state_dict(networks.averaged)
+        embedding = pipeline.get_guidance_scale_embedding(guidance - 1, 256)
+    student.load_state_dict(networks.trainable, strict=not is_lora)
+    expected = plain_loss(
+        LCMScheduler.from_config(pipeline.scheduler.config),
+        (pipeline.unet, student, target),
+        unet_inputs(pipeline, PROMPTS[:4], FRAMING, guided=True),
+        *(latents, noise, START, guidance - 1),
+        w_embedding=embedding,
+    )
+    expected.backward()
+
+    torch.testing.assert_close(loss, expected, rtol=0, atol=1e-5)
+    wanted = {name: p.grad for name, p in student.named_parameters() if p.requires_grad}
+    assert max(gradient.abs().max() for gradient in wanted.values()) > 0.01
+    found = {name: p.grad for name, p in networks.trainable.items()}
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("method_name", ["lcm-lora", "lcm"])
+def test_student_starts_exactly_as_the_teacher(quick, tmp_path, method_name):
+    method, encoder = build(method_name, **quick(tmp_path))
+    arguments = torch.randn(4, 4, 8, 8, generator=seeded()), START, encoder.condition(PROMPTS[:4])
+    with torch.no_grad():
+        taught = method.networks.teacher(*arguments).clean
+        for denoiser in (method.networks.student, method.networks.target):
+            assert torch.equal(denoiser(*arguments, torch.tensor([1.0, 2, 3, 9])).clean, taught)
+
+
+def test_a_lora_run_holds_one_unet(quick, tmp_path):
+    networks = build("lcm-lora", **quick(tmp_path))[0].networks
+    assert networks.teacher.unet is networks.student.unet is networks.target.unet
+
+
+def test_target_is_the_moving_average(quick, tmp_path):
+    networks = build("lcm", **quick(tmp_path, ema_decay=0.9))[0].networks
+    before = copy.deepcopy(networks.averaged)
+    shake(networks.trainable.values(), 1)
+    networks.update_target()
+    expected = {name: 0.9 * before[name] + 0.1 * p for name, p in networks.trainable.items()}
+    torch.testing.assert_close(dict(networks.target.unet.named_parameters()), expected)
+
+
+def test_optimiser_is_clipped_adamw_that_skips_non_finite_steps(quick, tmp_path):
+    method = build("lcm", **quick(tmp_path, weight_decay=0.1, max_grad_norm=0.5))[0]
+    ours = method.networks.trainable
+    plain = [p.detach().contiguous().clone().requires_grad_() for p in ours.values()]
+    optimiser = Optimiser(ours, method.settings, torch.float32)
+    reference, generator = torch.optim.AdamW(plain, lr=0.01, weight_decay=0.1), seeded()
+    for size in (1e-4, float("nan"), 1.0, float("inf"), 1e-3):
+        for mine, theirs in zip(ours.values(), plain, strict=True):
+            theirs.grad = size * torch.randn(theirs.shape, generator=generator)
+            mine.grad = torch.empty_like(mine).copy_(theirs.grad)
+        optimiser.step(0.01)
+        if torch.nn.utils.clip_grad_norm_(plain, 0.5).isfinite():
+            reference.step()
+    torch.testing.assert_close(list(ours.values()), plain, rtol=0, atol=1e-6)
+
+
+def test_latents_are_the_stock_vaes_in_fp32_even_under_fp16(quick, teachers, tmp_path):
+    family = build("lcm-lora", **quick(tmp_path, "sdxl", mixed_precision="fp16"))[1].family
+    autoencoder = Autoencoder(family, torch.device("cpu"))
+    vae = DiffusionPipeline.from_pretrained(teachers["sdxl"]).vae.requires_grad_(False)
+    for model in (vae, autoencoder.vae):
+        model.encoder.conv_in.weight *= 1e6  # activations beyond fp16, as in SDXL's VAE
+    pixels = torch.rand(2, 3, 16, 16, generator=seeded()) * 2 - 1
+    posterior, scale = vae.encode(pixels).latent_dist, vae.config.scaling_factor
+    mean, spread = autoencoder.encode(pixels)
+    torch.testing.assert_close((mean, spread), (posterior.mean * scale, posterior.std * scale))
+    torch.testing.assert_close(autoencoder.decode(mean), vae.decode(posterior.mean).sample)

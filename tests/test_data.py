@@ -1,0 +1,289 @@
+"""Users' files, as they really save them, and the cache built from them."""
+
+import json
+import os
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from support import PROMPTS, assert_same_weights, build
+
+from lcm_toolkit import ToolkitError, train
+from lcm_toolkit.data import images as image_files
+from lcm_toolkit.data.batches import Batches
+from lcm_toolkit.data.cache import Cache
+from lcm_toolkit.data.encoding import Encoder, Sample
+from lcm_toolkit.data.images import UnreadableImage, read_image, to_pixels
+from lcm_toolkit.data.sources import read_dataset
+from lcm_toolkit.diffusion.randomness import Randomness, Stream
+
+CPU = torch.device("cpu")
+
+
+def contents(path):
+    examples = read_dataset(path, reads_text=True).examples
+    return [(e.image and e.image.read_bytes(), e.text()) for e in examples]
+
+
+def to_metadata(folder, line_end="\n", **keys):
+    captions = sorted(folder.glob("*.txt"), reverse=True)
+    name, text = keys.get("name", "{}.png"), keys.get("text", "text")
+    rows = [{"file_name": name.format(file.stem), text: file.read_text()} for file in captions]
+    lines = line_end.join(json.dumps(row, ensure_ascii=False) for row in rows)
+    (folder / "metadata.jsonl").write_bytes(lines.encode("utf-8-sig"))
+    for file in captions:
+        file.unlink()
+
+
+def rename_all(folder, change):
+    for file in list(folder.iterdir()):
+        file.rename(folder / change(file.name))
+
+
+def add_system_files(folder):
+    (folder / "__MACOSX").mkdir()
+    for name in ("._0.png", "._0.txt", ".DS_Store", "Thumbs.db", "__MACOSX/0.png"):
+        (folder / name).write_bytes(b"\0\5\26\7")
+    (folder / "loop").symlink_to(folder)
+
+
+def as_windows_saves(folder):
+    for file in folder.glob("*.txt"):
+        file.write_bytes((file.read_text().replace(" ", "\r\n", 1) + " \r\n").encode("utf-8-sig"))
+
+
+def decomposed_names_in_metadata(folder):
+    to_metadata(folder, name="é {}.png")
+    rename_all(folder, lambda n: unicodedata.normalize("NFD", f"é {n}") if "png" in n else n)
+
+
+LAYOUTS = {
+    "metadata": to_metadata,
+    "metadata from Windows": lambda f: to_metadata(f, "\r\n\r\n", name=".\\{}.png", text="Caption"),
+    "decomposed accents": decomposed_names_in_metadata,
+    "upper case": lambda f: rename_all(f, str.upper),
+    "dots and spaces": lambda f: rename_all(f, lambda name: f"my ö v1.{name}"),
+    ".caption": lambda f: rename_all(f, lambda name: name.replace(".txt", ".caption")),
+    ".png.txt": lambda f: rename_all(f, lambda name: name.replace(".txt", ".png.txt")),
+    "system files": add_system_files,
+    "Windows text": as_windows_saves,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_examples(images, layout):
+    clean = contents(images)
+    assert [text for _, text in clean] == PROMPTS
+    LAYOUTS[layout](images)
+    assert contents(images) == clean
+
+
+def test_file_names_have_no_say_in_the_weights(quick, images, tmp_path):
+    first = train("lcm-lora", **quick(tmp_path / "first", data=images))
+    rename_all(images, lambda name: f"renamed {name}")
+    assert_same_weights(first, train("lcm-lora", **quick(tmp_path / "second", data=images)))
+
+
+@given(st.sampled_from(["\n", "\r\n", "\r", " \n\n\t\n"]), st.sampled_from(["utf-8", "utf-8-sig"]))
+def test_prompt_lists_as_people_save_them(tmp_path_factory, line_end, encoding):
+    path = tmp_path_factory.mktemp("list") / "Prompts.TXT"
+    path.write_bytes((line_end.join(PROMPTS) + line_end).encode(encoding))
+    assert contents(path) == [(None, prompt) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", b" \n\n", "holds no prompts"),
+        ("p.txt", "café".encode("utf-16"), "not UTF-8"),
+        ("p.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
+        ("p.txt", "café".encode("cp1252"), "not UTF-8"),
+        ("p.txt", b"fine\n" + b"x" * 10_001, "line 2 is over the limit"),
+        ("p.csv", b"id,prompt\n1,fox", "must be a .txt file"),
+        (
+            "images/metadata.jsonl",
+            b'{"file_name": "0.png", "text": "a"}\n{oops',
+            "line 2 is not valid JSON",
+        ),
+        (
+            "images/metadata.jsonl",
+            b'{"file_name": "0.png", "label": 3}',
+            'needs a "file_name" and a "text"',
+        ),
+    ],
+)
+def test_unusable_text_names_its_cause(images, name, content, message):
+    (images.parent / name).write_bytes(content)
+    with pytest.raises(ToolkitError, match=message):
+        read_dataset(images.parent / name, reads_text=True)
+
+
+def test_pictures_look_as_a_viewer_shows_them(tmp_path):
+    levels = np.random.default_rng(0).integers(256, size=(8, 8, 4), dtype=np.uint8)
+    levels[..., 3] = np.where(levels[..., 3] > 128, 255, 0)
+    colour, grey = Image.fromarray(levels[..., :3]), Image.fromarray(levels[..., 0])
+    on_white = Image.fromarray(np.where(levels[..., 3:] > 0, levels[..., :3], np.uint8(255)))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    cases = {
+        "turned.png": (colour.rotate(90), {"exif": turned}, colour),
+        "clear.png": (Image.fromarray(levels), {}, on_white),
+        "grey.png": (grey, {}, grey.convert("RGB")),
+        "deep.png": (
+            Image.fromarray(levels[..., 0].astype(np.uint16) * 257),
+            {},
+            grey.convert("RGB"),
+        ),
+        "print.tif": (colour.convert("CMYK"), {}, colour),
+    }
+    for name, (stored, options, shown) in cases.items():
+        stored.save(tmp_path / name, **options)
+        assert torch.equal(read_image(tmp_path / name, 8)[0], to_pixels(shown)), name
+
+
+def test_sdxl_framing_is_height_first_and_locates_the_crop(tmp_path):
+    wide = Image.new("RGB", (96, 32), "black")
+    wide.paste("white", (24, 0, 72, 32))
+    wide.save(tmp_path / "wide.png")
+    pixels, framing = read_image(tmp_path / "wide.png", 16)
+    assert framing == (32, 96, 0, 16, 16, 16)
+    assert pixels.min() == 1
+
+
+def test_an_oversized_picture_is_refused_before_decoding(images, monkeypatch):
+    monkeypatch.setattr(image_files, "MAX_PIXELS", 100)
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda self: pytest.fail("decoded"))
+    with pytest.raises(UnreadableImage, match="limit of 100 pixels"):
+        read_image(images / "0.png", 8)
+
+
+def test_skipped_files_are_named_and_the_rest_train(quick, images, tmp_path, capsys):
+    (images / "0.png").write_bytes((images / "0.png").read_bytes()[:200])
+    (images / "1.png").write_text("<html>404</html>")
+    (images / "2.txt").unlink()
+    (images / "3.txt").write_text("word " * 100)
+    run = train("lcm-lora", **quick(tmp_path / "run", data=images))
+    said, listed = capsys.readouterr().err, (run / "skipped.txt").read_text()
+    assert "Training on 3 of 5 images" in said
+    assert "1 caption" in said
+    for line in ("0.png: image file is truncated", "1.png: not an image", "2.png: no caption"):
+        assert line in listed
+
+
+def test_nothing_usable_is_an_error_that_does_not_spoil_the_folder(
+    quick, images, prompts_file, tmp_path
+):
+    for file in images.glob("*.png"):
+        file.write_bytes(b"")
+    with pytest.raises(ToolkitError, match="no usable image"):
+        train("lcm-lora", **quick(tmp_path / "run", data=images))
+    run = train("lcm-lora", **quick(tmp_path / "run", data=prompts_file))
+    assert not (run / "skipped.txt").exists()
+    assert (run / "student.json").exists()
+
+
+def test_only_what_the_run_uses_is_read(quick, images, tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        "lcm_toolkit.data.encoding.read_image", lambda *a: read.append(a[0]) or read_image(*a)
+    )
+    small = {"data": images, "max_steps": 2, "batch_size": 2, "cache_dir": tmp_path / "cache"}
+    train("lcm-lora", **quick(tmp_path / "run", **small))
+    assert len(read) == 4
+    assert len(list(tmp_path.glob("cache/*/*/*"))) == 4 + 4 + 1  # the empty prompt too
+
+
+def nudge_weights(folder):
+    (file,) = folder.glob("*.safetensors")
+    before = file.stat()
+    weights = {name: x + 0.01 * torch.randn_like(x) for name, x in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        (lambda t, i: None, set()),
+        (lambda t, i: shutil.copy(i / "1.png", i / "0.png"), {"latent"}),
+        (lambda t, i: (i / "0.txt").write_text("other"), {"text", "drawn"}),
+        (lambda t, i: nudge_weights(t / "vae"), {"latent"}),
+        (lambda t, i: edit_json(t / "vae" / "config.json", scaling_factor=0.5), {"latent"}),
+        (lambda t, i: nudge_weights(t / "text_encoder"), {"text", "drawn"}),
+        (lambda t, i: nudge_weights(t / "unet"), {"drawn"}),
+        (
+            lambda t, i: edit_json(t / "scheduler" / "scheduler_config.json", beta_end=0.01),
+            {"drawn"},
+        ),
+    ],
+)
+def test_the_cache_is_never_stale(quick, teachers, images, tmp_path, edit, changed):
+    teacher = shutil.copytree(teachers["sd"], tmp_path / "teacher")
+
+    def served():
+        encoder = build("lcm-lora", **quick(tmp_path / "run", teacher=teacher))[1]
+        caption = [(images / "0.txt").read_text()]
+        (encoded,) = encoder.encode_images([images / "0.png"], caption).samples
+        (drawn,) = encoder.draw_images(caption, range(1), seed=0, guidance=3, steps=2).samples
+        cache = encoder.cache
+        text = cache[encoded.text]["text"]
+        return {
+            "latent": cache[encoded.latent]["mean"],
+            "text": text,
+            "drawn": cache[drawn.latent]["mean"],
+        }
+
+    before = served()
+    edit(teacher, images)
+    assert {name for name, x in served().items() if not torch.equal(x, before[name])} == changed
+
+
+def test_an_interrupted_cache_build_continues_to_the_same_weights(quick, tmp_path, monkeypatch):
+    whole = train("lcm-lora", **quick(tmp_path / "a", max_samples=40, cache_dir=tmp_path / "ca"))
+    settings = quick(tmp_path / "b", max_samples=40, cache_dir=tmp_path / "cb")
+    store = Cache.__setitem__
+
+    def until_full(self, key, tensors):
+        if len(list(self.folder.glob("*/*"))) == 42:
+            raise KeyboardInterrupt
+        store(self, key, tensors)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Cache, "__setitem__", until_full)
+        train("lcm-lora", **settings)
+    stored, keep = [], Encoder._store
+    monkeypatch.setattr(
+        Encoder, "_store", lambda s, keys, *a: stored.append(len(keys)) or keep(s, keys, *a)
+    )
+    assert_same_weights(whole, train("lcm-lora", **settings))
+    assert stored == [8]
+
+
+def test_a_broken_vae_is_named_and_never_cached(quick, teachers, images, tmp_path):
+    teacher = shutil.copytree(teachers["sd"], tmp_path / "teacher")
+    (file,) = teacher.glob("vae/*.safetensors")
+    save_file({name: x * torch.nan for name, x in load_file(file).items()}, file)
+    for _ in range(2):
+        with pytest.raises(ToolkitError, match="The VAE gave non-finite"):
+            train("lcm-lora", **quick(tmp_path / "run", teacher=teacher, data=images))
+
+
+@given(st.integers(1, 9), st.integers(0, 99))
+def test_each_epoch_shows_every_sample_once(count, seed):
+    cache = {
+        str(n): {"mean": torch.tensor([float(n)]), "spread": torch.zeros(1)} for n in range(count)
+    }
+    batches = Batches([Sample(key, None) for key in cache], cache, seed, CPU)
+    numbers = range(count, 3 * count)
+    shown = batches.get(numbers, Randomness(seed, Stream.TRAINING, numbers, CPU))[0].view(2, count)
+    assert shown.sort().values.tolist() == [list(range(count))] * 2

@@ -1,0 +1,301 @@
+"""Distances against references and closed forms, and the evaluation built on them."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import weakref
+from urllib.parse import unquote
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import save_file
+from support import PROMPTS, seeded, snapshot
+from torch.nn import functional
+from torch_fidelity.feature_extractor_inceptionv3 import (
+    URL_INCEPTION_V3,
+    FeatureExtractorInceptionV3,
+)
+from torch_fidelity.metric_prc import prc_features_to_metric
+from torchmetrics.image.fid import FrechetInceptionDistance
+from torchmetrics.image.kid import KernelInceptionDistance
+from torchvision.transforms.functional import gaussian_blur
+
+from lcm_toolkit import ToolkitError, evaluate, load
+from lcm_toolkit.data.images import to_pixels
+from lcm_toolkit.evaluation import distances, judges
+from lcm_toolkit.evaluation.contenders import Contender, Trial
+from lcm_toolkit.evaluation.results import Comparison, Row
+
+CPU = torch.device("cpu")
+HOSTILE = '<script>document.title="ran"</script> **bold** | <img src=x> $x$'
+
+
+def two_clouds(count, width, seed=0):
+    first, second, mixing = (
+        torch.randn(n, width, generator=seeded(seed + n)) for n in (count, count + 1, width)
+    )
+    return first.double(), (second[:count] @ mixing / width**0.5 + 0.3).double()
+
+
+def reference_metric(metric, first, second, **options):
+    features = torch.nn.Identity()
+    features.num_features = first.shape[1]
+    oracle = metric(feature=features, **options)
+    oracle.update(first, real=True)
+    oracle.update(second, real=False)
+    return oracle.compute()
+
+
+@given(st.integers(20, 200), st.integers(2, 40), st.integers(0, 99))
+def test_distances_agree_with_torchmetrics_and_torch_fidelity(count, width, seed):
+    first, second = two_clouds(count, width, seed)
+    frechet = reference_metric(FrechetInceptionDistance, first, second)
+    kernel, _ = reference_metric(
+        KernelInceptionDistance, first, second, subsets=1, subset_size=count
+    )
+    shares = prc_features_to_metric(first, second, verbose=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distances, "BLOCK", 16)
+        assert distances.frechet_distance(first, second) == pytest.approx(frechet.item(), abs=1e-4)
+        assert distances.kernel_distance(first, second) == pytest.approx(kernel.item(), abs=1e-4)
+        assert distances.share_inside(first, second) == pytest.approx(shares["precision"], abs=1e-4)
+        assert distances.share_inside(second, first) == pytest.approx(shares["recall"], abs=1e-4)
+
+
+@given(st.floats(-2, 2), st.floats(0.2, 3))
+def test_frechet_distance_between_gaussians(shift, spread):
+    cloud = two_clouds(300, 6)[0]
+    cloud -= cloud.mean(0)
+    white = cloud @ torch.linalg.inv(torch.linalg.cholesky(cloud.T.cov())).T
+    expected = 6 * (shift**2 + (spread - 1) ** 2)
+    assert distances.frechet_distance(white, spread * white + shift) == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_kernel_distance_between_gaussians():
+    """In one dimension the cubic kernel compares the first three moments."""
+    first, second = torch.randn(2, 6000, 1, generator=seeded())
+    mean, square, cube = 1.0, 2.0 - 1.0, 4.0  # the moments of N(1, 1) less those of N(0, 1)
+    expected = 3 * mean**2 + 3 * square**2 + cube**2
+    assert distances.kernel_distance(first, second + 1) == pytest.approx(expected, rel=0.1)
+
+
+def test_damaged_copies_of_real_pictures_score_worse():
+    """Crops of a photograph that matplotlib ships, judged by the real DINOv2."""
+    from matplotlib.cbook import get_sample_data
+
+    photo = to_pixels(Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))) / 2 + 0.5
+    corners = torch.randint(0, 350, (96, 2), generator=seeded()).tolist()
+    crops = functional.avg_pool2d(
+        torch.stack([photo[:, y : y + 160, x : x + 160] for y, x in corners]), 2
+    )
+    real, held_out = crops.chunk(2)
+    copies = {
+        "clean": held_out,
+        "blurred": gaussian_blur(held_out, 11, 3.0),
+        "noised": (held_out + 0.2 * torch.randn(held_out.shape, generator=seeded())).clamp(0, 1),
+        "collapsed": held_out[:2].repeat(24, 1, 1, 1),
+    }
+    scores = {name: {} for name in copies}
+    with torch.no_grad():
+        for judge in (judges.Dino(CPU), judges.Patches(CPU)):
+            reference = judge.features(real, [])
+            for name, pictures in copies.items():
+                scores[name] |= judge.scores(judge.features(pictures, []), reference, period=2)
+    clean = scores.pop("clean")
+    for name, damaged in scores.items():
+        for metric in ("dino_frechet", "dino_kernel", "patch_distance"):
+            assert damaged[metric] > clean[metric], (name, metric)
+    assert scores["noised"]["precision"] < clean["precision"]
+    assert scores["collapsed"]["recall"] < clean["recall"] / 2
+    assert scores["collapsed"]["diversity"] < clean["diversity"] / 100
+
+
+def test_clip_score_is_open_clips_own_cosine(tmp_path):
+    tower = {"width": 64, "layers": 1}
+    config = {
+        "embed_dim": 8,
+        "vision_cfg": tower | {"image_size": 32, "patch_size": 16},
+        "text_cfg": tower | {"heads": 2},
+    }
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    name = f"local-dir:{tmp_path}"
+    assert (
+        "weights could not be had" in judges.load_judges(["clip"], name, True, CPU)[1]["clip_score"]
+    )
+
+    save_file(open_clip.CLIP(**config).state_dict(), tmp_path / "open_clip_model.safetensors")
+    model, _, preprocess = open_clip.create_model_and_transforms(name)
+    shown = Image.effect_mandelbrot((48, 48), (-2, -1, 1, 1), 20).convert("RGB")
+    with torch.no_grad():
+        image = model.eval().encode_image(preprocess(shown)[None], normalize=True)
+        text = model.encode_text(open_clip.get_tokenizer(name)(["a fox"]), normalize=True)
+        found = judges.Clip(CPU, name).features(to_pixels(shown)[None] / 2 + 0.5, ["a fox"])
+    assert found["match"].item() == pytest.approx((image @ text.T).item(), abs=5e-3)
+
+
+def test_fid_feeds_torch_fidelitys_network_its_bytes(tmp_path, monkeypatch):
+    """Stand-in weights in torch's cache check the plumbing; nothing is downloaded."""
+    with monkeypatch.context() as patch:
+        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        torch.save({}, tmp_path / "empty.pth")
+        network = FeatureExtractorInceptionV3("fid", ["2048"], tmp_path / "empty.pth")
+    for weight in (p for p in network.parameters() if p.ndim == 4):
+        torch.nn.init.kaiming_normal_(weight)
+    (tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    torch.save(
+        network.state_dict(), tmp_path / "hub" / "checkpoints" / URL_INCEPTION_V3.split("/")[-1]
+    )
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    levels = torch.randint(256, (2, 3, 16, 16), generator=seeded(), dtype=torch.uint8)
+    found = judges.Inception(CPU).features((levels / 127.5 - 1) / 2 + 0.5, [])["all"]
+    assert found.std() > 0.01
+    assert torch.equal(found, network.eval()(levels)[0])
+
+
+@pytest.fixture
+def scoring(prompts_file, tmp_path):
+    return {
+        "prompts": prompts_file,
+        "output": tmp_path / "report",
+        "cache_dir": tmp_path / "cache",
+        "samples": 8,
+        "teacher_steps": 3,
+        "metrics": [],
+    }
+
+
+@pytest.fixture
+def student(students, tmp_path):
+    """A copy, because evaluating rewrites the scores in a student's card."""
+    return shutil.copytree(students("lcm-lora", "sd"), tmp_path / "student")
+
+
+def test_the_alternatives_are_scored_at_equal_cost(student, students, scoring):
+    twin = shutil.copytree(student, student.with_name("twin"))
+    (student / "README.md").write_text((student / "README.md").read_text() + "\nMy own words.")
+    result = evaluate(student, **scoring, compare=[twin])
+    rows = {(row.name, row.network_calls): row for row in result.rows}
+    assert {key: row.steps for key, row in rows.items()} == {
+        ("Teacher", 6): 3,
+        **{(name, n): n for name in ("Undistilled", "Student", "twin") for n in (1, 2, 4)},
+        **{("DPM-Solver++", 2 * n): n for n in (1, 2, 4)},
+    }
+    assert rows["twin", 4].scores == rows["Student", 4].scores != rows["Undistilled", 4].scores
+    assert (
+        result.noise_floor == rows["Teacher", 6].scores and result.noise_floor["patch_distance"] > 0
+    )
+
+    pipe, trial = load(student), Trial(PROMPTS, 8, 16, seed=0)
+    for name in ("Student", "Undistilled"):
+        expected = pipe(
+            result.prompts[1], num_inference_steps=2, generator=trial.generator(1, False)
+        )
+        assert rows[name, 2].pictures[1].tobytes() == expected.images[0].tobytes()
+        pipe.unload_lora_weights()
+
+    stored = json.loads((scoring["output"] / "metrics.json").read_text())
+    assert [row["scores"] for row in stored["rows"]] == [row.scores for row in result.rows]
+    assert "add dino to --metrics" in stored["missing"]["dino_frechet"]
+    card = (student / "README.md").read_text()
+    assert result.as_markdown() in card and card.endswith("My own words.")
+
+
+def test_teacher_features_are_cached_and_pictures_stream(student, scoring, monkeypatch):
+    draw, drawn, alive, most = Contender.draw, [], [], []
+
+    def counted(self, trial, numbers, *arguments):
+        pictures = draw(self, trial, numbers, *arguments)
+        if len(numbers) > 1:
+            drawn.append(self.row.role)
+            alive.extend(map(weakref.ref, pictures))
+            most.append(sum(picture() is not None for picture in alive))
+        return pictures
+
+    monkeypatch.setattr(Contender, "draw", counted)
+    monkeypatch.setattr("lcm_toolkit.evaluation.contenders.PIXELS_PER_BATCH", 8 * 16**2)
+    first = evaluate(student, **scoring | {"samples": 80})
+    assert max(most) <= 16  # the batch in hand, and the one before it
+    drawn.clear()
+    second = evaluate(student, **scoring | {"samples": 80})
+    assert set(drawn) == {"student"}
+    assert [row.scores for row in second.rows] == [row.scores for row in first.rows]
+    evaluate(student, **scoring | {"guidance": 2})
+    assert "teacher" in drawn
+
+
+def test_real_images_as_the_reference(students, scoring, images, tmp_path):
+    student = shutil.copytree(students("lcm", "pixel"), tmp_path / "student")
+    scoring |= {"prompts": None, "real": images}
+    with pytest.raises(ToolkitError, match="holds 6 readable images"):
+        evaluate(student, **scoring)
+    for number in range(6, 8):
+        Image.fromarray(np.full((8, 8, 3), 30 * number, np.uint8)).save(images / f"{number}.png")
+    result = evaluate(student, **scoring)
+    assert result.rows[0].scores["patch_distance"] > result.noise_floor["patch_distance"]
+    assert result.table()[-1][0] == "Noise floor"
+
+
+def test_a_report_never_replaces_other_work(student, scoring, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "report.html").write_text("mine")
+    for folder in (student, tmp_path / "mine"):
+        before = snapshot(folder)
+        with pytest.raises(ToolkitError, match="other work"):
+            evaluate(student, **scoring | {"output": folder})
+        assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("student_scores", "rival", "verdict"),
+    [
+        ((30, 10.5, 10), 50, "Use 2 steps at guidance_scale 1: the student beats"),
+        (
+            (30, 20, 10),
+            9,
+            "At its best, 4 steps at guidance_scale 1, the student loses to Published",
+        ),
+    ],
+)
+def test_the_verdict_picks_the_fewest_good_steps_and_admits_defeat(student_scores, rival, verdict):
+    rows = [
+        Row("Student", "student", n, n, 1, {"fid": x})
+        for n, x in zip((1, 2, 4), student_scores, strict=True)
+    ]
+    rows += [Row("Published", "other", n, n, 1, {"fid": rival}) for n in (1, 2, 4)]
+    assert Comparison(rows, [], 8, "", "", 1.0).verdict().startswith(verdict)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+def test_the_page_opens_in_chromium_and_shows_prompts_as_text(student, scoring, tmp_path):
+    twin = shutil.copytree(student, student.with_name("<b>twin $a_$"))
+    result = evaluate(student, **scoring | {"prompts": [HOSTILE], "compare": [twin]})
+    page = (scoring["output"] / "report.html").read_text()
+    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
+    probe = """<script>onload = () => document.body.textContent = encodeURIComponent(JSON.stringify({
+        title: document.title, text: document.body.innerText,
+        drawn: [...document.images].filter(image => image.naturalWidth).length,
+        fits: document.documentElement.scrollWidth <= innerWidth}))</script>"""
+    (tmp_path / "page.html").write_text(page + probe)
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    command = [
+        *("chromium", "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)),
+        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+        *(f"--user-data-dir={tmp_path / 'profile'}", "--host-resolver-rules=MAP * ~NOTFOUND"),
+        *("--window-size=500,800", "--dump-dom", (tmp_path / "page.html").as_uri()),
+    ]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    shown = json.loads(unquote(re.search(r"<body>(.*?)</body>", dom, re.S)[1]))
+    assert shown["title"] == "Student report"
+    assert HOSTILE in shown["text"] and result.verdict() in shown["text"]
+    assert shown["drawn"] == 8 * len(result.rows) + 2  # and the latency and loss charts
+    assert shown["fits"]
+    assert "<b>" not in (student / "README.md").read_text()

@@ -1,0 +1,102 @@
+"""The built wheel, the demo that it carries, and the shape of the source tree."""
+
+import ast
+import json
+import shutil
+import sys
+import zipfile
+
+import pytest
+from PIL import Image
+from support import ROOT, python
+
+from lcm_toolkit.models.source import BUNDLED, ModelSource
+
+# A module imports only from its own package and from lower layers.
+LAYERS = [
+    ("errors", "console"),
+    ("files",),
+    ("settings",),
+    ("pipelines",),
+    ("diffusion", "runtime"),
+    ("models",),
+    ("inference", "methods", "data"),
+    ("evaluation",),
+    ("export",),
+    ("training",),
+    ("demo", "cli"),
+]
+
+
+def imported_modules(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+
+
+def test_imports_run_one_way():
+    height = {name: level for level, names in enumerate(LAYERS) for name in names}
+    package = ROOT / "lcm_toolkit"
+    for file in (file for file in package.rglob("*.py") if not file.name.startswith("__")):
+        own = file.relative_to(package).parts[0].removesuffix(".py")
+        used = {
+            name.split(".")[1] for name in imported_modules(file) if name.startswith("lcm_toolkit.")
+        }
+        assert all(height[name] < height[own] for name in used - {own}), file
+
+
+def test_exported_code_needs_only_torch_and_diffusers():
+    used = {
+        name.split(".")[0]
+        for file in ROOT.glob("pipelines/*.py")
+        for name in imported_modules(file)
+    }
+    assert used - sys.stdlib_module_names == {"torch", "diffusers"}
+
+
+def test_the_bundled_teacher_is_at_most_8_mb():
+    files = ModelSource(BUNDLED).folder.rglob("*")
+    assert 1e6 < sum(file.stat().st_size for file in files) <= 8e6
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("wheel")
+    leave_out = shutil.ignore_patterns(
+        ".*", "*.egg-info", "__pycache__", "build", "lcm-demo", "runs"
+    )
+    shutil.copytree(ROOT, root / "source", ignore=leave_out)
+    python("-m", "build", "--no-isolation", "--outdir", root, root / "source")  # by way of an sdist
+    with zipfile.ZipFile(next(root.glob("*.whl"))) as wheel:
+        wheel.extractall(root / "site")
+    return root / "site"
+
+
+def test_the_wheel_installs_one_package_with_every_module(installed):
+    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == [
+        "lcm_toolkit"
+    ]
+    sources = [*ROOT.glob("lcm_toolkit/**/*.py"), *ROOT.glob("pipelines/*.py")]
+    assert len(list(installed.rglob("*.py"))) == len(sources)
+
+
+def test_the_demo_runs_offline_from_the_wheel(installed, tmp_path):
+    script = """
+import lcm_toolkit.cli, lcm_toolkit.pipelines
+lcm_toolkit.cli.main(["demo", "--max-minutes", "0.15"])
+print(lcm_toolkit.__file__, lcm_toolkit.pipelines.__file__)
+"""
+    offline = {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path / "empty"),
+        "PYTHONPATH": str(installed),
+    }
+    output = python("-c", script, cwd=tmp_path, **offline)
+    assert output.count(str(installed)) == 2
+    rows = json.loads((tmp_path / "lcm-demo" / "metrics.json").read_text())["rows"]
+    distance = {(row["name"], row["steps"]): row["scores"]["patch_distance"] for row in rows}
+    assert distance["Teacher", 25] < distance["Undistilled", 1] / 3
+    assert all(f"Student, {steps} step" in output for steps in (1, 2, 4))
+    assert Image.open(tmp_path / "lcm-demo" / "samples.png").height > 96 * len(rows)
