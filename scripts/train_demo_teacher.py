@@ -196,8 +196,8 @@ def assemble(work: Path, pictures: EmojiPictures) -> None:
         requires_safety_checker=False,
     )
     for model in (pipeline.vae, pipeline.unet):
-        model.register_to_config(_name_or_path="")
-    pipeline.to(torch.float16).save_pretrained(work / "teacher")
+        model.half().register_to_config(_name_or_path="")  # diffusers loads these as fp32
+    pipeline.save_pretrained(work / "teacher")
     (work / "teacher" / "prompts.txt").write_text("\n".join(pictures.prompts()) + "\n")
 
 

@@ -280,7 +280,8 @@ def test_the_page_opens_in_chromium_and_shows_prompts_as_text(student, scoring, 
     result = evaluate(student, **scoring | {"prompts": [HOSTILE], "compare": [twin]})
     page = (scoring["output"] / "report.html").read_text()
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
-    probe = """<script>onload = () => document.body.textContent = encodeURIComponent(JSON.stringify({
+    probe = """<script>onload = () =>
+      document.body.textContent = encodeURIComponent(JSON.stringify({
         title: document.title, text: document.body.innerText,
         drawn: [...document.images].filter(image => image.naturalWidth).length,
         fits: document.documentElement.scrollWidth <= innerWidth}))</script>"""

@@ -64,7 +64,7 @@ def test_stock_example(name, family, teachers, students, images, tmp_path, monke
 
 def test_load_from_hub_example(hub, students, tmp_path):
     hub.publish("me/student", students("lcm", "sd"))
-    seeded_run = "import runpy, sys, torch; torch.manual_seed(0); sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+    seeded_run = "import runpy, sys, torch; torch.manual_seed(0); runpy.run_path(sys.argv.pop(1))"
     # Compilation has its own test, and takes most of a minute.
     script = EXAMPLES / "load_from_hub.py"
     python(

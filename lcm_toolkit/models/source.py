@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property
-from importlib import import_module, resources
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.files import read_json
 
 BUNDLED = "bundled"
+BUNDLED_FOLDER = Path(__file__).resolve().parents[1] / "demo" / "teacher"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Where model_index.json may point. Anything else would be a repository's own code.
 LIBRARIES = {
@@ -42,7 +43,7 @@ class ModelSource:
         self._digests: dict[str, str] = {}
         path = Path(name).expanduser()
         if self.name == BUNDLED:
-            self.folder = Path(str(resources.files("lcm_toolkit") / "demo" / "teacher"))
+            self.folder = BUNDLED_FOLDER
         elif path.is_dir():
             self.folder = path.resolve()
             self.name = str(self.folder)
@@ -63,7 +64,7 @@ class ModelSource:
     @property
     def own_prompts(self) -> Path | None:
         """The bundled teacher knows few words, so it brings a list of prompts."""
-        return self.folder / "prompts.txt" if self.name == BUNDLED else None
+        return self.folder / "prompts.txt" if self.folder == BUNDLED_FOLDER else None
 
     @cached_property
     def index(self) -> dict[str, Any]:
