@@ -1,7 +1,11 @@
-"""The bundled teacher's training set: Noto Color Emoji in random poses on coloured grounds."""
+"""The bundled teacher's training set: Noto Color Emoji in random poses on coloured grounds.
+
+`python scripts/emoji_pictures.py FOLDER` writes 4,000 of them, with captions.
+"""
 
 import itertools
 import random
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -120,3 +124,19 @@ def _random_poses(count: int) -> Tensor:
     return functional.affine_grid(
         affine.view(count, 2, 3), [count, 4, RESOLUTION, RESOLUTION], align_corners=False
     )
+
+
+def write_folder(folder: Path, count: int = 4000) -> None:
+    random.seed(1)
+    torch.manual_seed(1)
+    folder.mkdir(parents=True)
+    pictures = EmojiPictures()
+    for number in range(count):
+        (picture,), (captions,) = pictures.draw(1)
+        levels = ((picture + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0)
+        Image.fromarray(levels.numpy()).save(folder / f"{number:04d}.png")
+        (folder / f"{number:04d}.txt").write_text(pick_caption(captions) or captions[0])
+
+
+if __name__ == "__main__":
+    write_folder(Path(sys.argv[1]))
