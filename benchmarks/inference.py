@@ -24,8 +24,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import lcm_toolkit
 from benchmarks.harness import DEVICE, isolated, peak_gibibytes, print_table
 from benchmarks.random_models import ARCHITECTURES, saved_model
-from lcm_toolkit.models.source import BUNDLED, ModelSource
+from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.runtime.precision import synchronize
+from lcm_toolkit.settings import BUNDLED
 
 DTYPE = torch.float16 if DEVICE.type == "cuda" else torch.float32
 CONTENDERS = ("stock", "compiled", "ours", "ours-again", "ours-uncompiled", "ours-tiny-decoder")

@@ -1,6 +1,7 @@
 """The `lcm-toolkit` command. Its flags are the fields of the settings classes."""
 
 import argparse
+import io
 import logging
 import pkgutil
 import sys
@@ -8,6 +9,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from lcm_toolkit.diffusers_flags import translate
 from lcm_toolkit.errors import Interrupted, ToolkitError
 from lcm_toolkit.methods.settings import METHODS, training_settings
 from lcm_toolkit.settings import (
@@ -96,9 +98,14 @@ def run(arguments: Sequence[str]) -> None:
     parsed, unknown = parser.parse_known_args(arguments)
     values = vars(parsed)
     verb, settings_class = values.pop("verb"), values.pop("settings")
-    if unknown and unknown[0].startswith("--"):
-        raise ToolkitError(settings_class.unknown(unknown[0].partition("=")[0]))
-    if unknown:
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+    if flags and verb == "train" and all(word.count("-") == 2 and "_" in word for word in flags):
+        values = translate(unknown) | values
+    elif flags:
+        raise ToolkitError(
+            settings_class.unknown(next((x for x in flags if "_" not in x), flags[0]))
+        )
+    elif unknown:
         parser.error(f"unexpected argument {unknown[0]}")
     if verb == "train":
         settings: Settings = training_settings(values.pop("method"), **values)
@@ -119,6 +126,8 @@ def _quieten_libraries() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does
     try:
         run(sys.argv[1:] if arguments is None else arguments)
     except Interrupted as stop:

@@ -32,3 +32,7 @@ def progress(description: str, total: int, **options: Any) -> tqdm:
 
 def gibibytes(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from lcm_toolkit.errors import ToolkitError
 
@@ -15,9 +15,15 @@ PARTIAL_PREFIX = ".partial-"
 SYSTEM_FILES = {"lost+found", "Thumbs.db", "desktop.ini"}
 
 
-def read_text(path: Path) -> str:
+class Readable(Protocol):
+    """A file, on disk or inside an archive. Its `str` says where."""
+
+    def read_bytes(self) -> bytes: ...
+
+
+def read_text(path: Readable) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ToolkitError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
     except OSError as error:
@@ -55,7 +61,7 @@ def unversioned(record: Any, version: int, path: Path) -> dict[str, Any]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def write_versioned_json(path: Path, version: int, record: dict[str, Any]) -> None:

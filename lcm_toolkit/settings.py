@@ -4,6 +4,7 @@ Nothing here imports torch, so that `--help` and a mistyped flag answer at once.
 """
 
 import difflib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,14 +28,20 @@ from lcm_toolkit.files import read_text
 
 # Stands for a default that depends on the model; see methods/defaults.py.
 BY_MODEL: Any = None
+BUNDLED = "bundled"
 
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _path_as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
+def _anchored(value: Any) -> Any:
+    """Make a local path absolute, so that it means the same in a later sitting. Leave Hub ids."""
+    if not isinstance(value, str | Path) or value in ("", BUNDLED):
+        return value
+    path = Path(value).expanduser()
+    is_pattern = path.suffix in (".tar", ".parquet") and ":" not in str(value)
+    return os.path.abspath(path) if is_pattern or os.path.exists(path) else str(value)  # noqa: PTH100, PTH110
 
 
 def _no_as_text(value: Any) -> Any:
@@ -42,7 +49,7 @@ def _no_as_text(value: Any) -> Any:
 
 
 Several = BeforeValidator(_as_list)
-ModelName = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Location = Annotated[str, BeforeValidator(_anchored), Field(min_length=1)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Scale = Annotated[float, Field(ge=1, le=100)]
@@ -95,13 +102,38 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in values.items()}
 
 
-class TrainSettings(Settings):
+class TeacherSettings(Settings):
+    """All that makes up a teacher. A student records these, to find its base and its yardstick."""
+
+    teacher: Location
+    """Hub id, diffusers folder or .safetensors checkpoint; `bundled` is the demo's teacher."""
+    teacher_config: Location | None = None
+    """Configs and tokenizers for a single-file teacher. Default: its family's, from the Hub."""
+    vae: Location | None = None
+    """A VAE to use instead of the teacher's: Hub id, folder or .safetensors file."""
+    style_lora: Location | None = None
+    """A LoRA to merge into the teacher first."""
+    style_weight: float = 1.0
+    """Strength of that LoRA."""
+    negative_prompt: str = ""
+    """Distil the teacher as guided away from this text."""
+    prediction_type: Literal["epsilon", "v_prediction"] | None = None
+    """Override what the teacher's files say."""
+    zero_snr: bool | None = None
+    """Override whether its schedule ends at zero signal."""
+
+    def portable(self) -> dict[str, Any]:
+        """The teacher's settings, less paths that mean something only on this machine."""
+        values = self.model_dump(include=set(TeacherSettings.model_fields), exclude_defaults=True)
+        located = ("teacher", "teacher_config", "vae", "style_lora")
+        return {k: v for k, v in values.items() if not (k in located and Path(v).is_absolute())}
+
+
+class TrainSettings(TeacherSettings):
     """What every method takes."""
 
-    teacher: ModelName
-    """Hub id or diffusers folder to distil; `bundled` is the demo's teacher."""
-    data: UserPath | None = None
-    """Folder of captioned images, or a text file with one prompt per line."""
+    data: Location | None = None
+    """Prompt list, image folder, tar or parquet shards, or Hub data set. Default: our prompts."""
     output: UserPath
     """Folder for the student and the run's files. Repeating the command resumes it."""
     max_steps: PositiveInt | None = None
@@ -130,6 +162,10 @@ class TrainSettings(Settings):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
+    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    """The 8-bit one needs the 8bit extra."""
+    aspect_buckets: bool = True
+    """Keep images near their shape, instead of cropping them square."""
     max_samples: PositiveInt | None = None
     """Most images to encode, or the number to draw. Default: what the run will use."""
     draw_steps: Annotated[int, Field(ge=1, le=250)] = BY_MODEL
@@ -144,6 +180,8 @@ class TrainSettings(Settings):
     """Samples per forward pass. Default: as many as fit."""
     gradient_checkpointing: bool | None = None
     """Trade time for memory. Default: only if one sample would not fit otherwise."""
+    fsdp: bool = False
+    """Shard a full student and its optimiser over the processes (FSDP2)."""
     attention: Literal["auto", "sdpa", "xformers"] = "auto"
     """Attention kernel; auto takes the faster one on CUDA."""
     checkpoint_every: PositiveInt | None = None
@@ -169,7 +207,7 @@ class TrainSettings(Settings):
 
 
 class GenerateSettings(Settings):
-    model: ModelName
+    model: Location
     """Hub id, folder or LoRA file of the student."""
     prompt: Annotated[list[str], Several] = []
     """One or more prompts."""
@@ -185,22 +223,22 @@ class GenerateSettings(Settings):
     """guidance_scale, for a student that has a guidance input."""
     resolution: PositiveInt | None = None
     """Side in pixels. Default: what the student was trained on."""
-    base: ModelName | None = None
+    base: Location | None = None
     """Base model for a LoRA. Default: the one that it names."""
 
 
 class EvaluateSettings(Settings):
-    model: ModelName
+    model: Location
     """Hub id, folder or LoRA file of the student."""
     output: UserPath
     """Folder for the report."""
-    teacher: ModelName | None = None
+    teacher: Location | None = None
     """Hub id or folder of its teacher. Default: the one that it names."""
     prompts: UserPath | Annotated[list[str], Field(min_length=1)] | None = None
-    """Text file with one prompt per line."""
+    """Text file with one prompt per line. Default: our prompts."""
     samples: Annotated[int, Field(ge=8, le=50_000)] = 400
     """Pictures per row of the comparison."""
-    compare: Annotated[list[ModelName], Several] = []
+    compare: Annotated[list[Location], Several] = []
     """Other students of the same teacher, such as a published LCM-LoRA."""
     real: UserPath | None = None
     """Folder of real images to measure against, instead of the teacher's samples."""
@@ -221,10 +259,12 @@ class EvaluateSettings(Settings):
 class ExportSettings(Settings):
     run: UserPath
     """The --output folder of a training run, finished or not."""
-    format: Literal["diffusers", "lora"]
-    """A whole pipeline, with any LoRA merged in, or the LoRA alone."""
+    format: Literal["diffusers", "lora", "single-file"]
+    """A pipeline or one checkpoint file, with any LoRA merged in; or the LoRA alone."""
     output: UserPath
-    """A new or empty folder; for a LoRA, also a new .safetensors file."""
+    """A new or empty folder; for a LoRA or single-file, a new .safetensors file."""
+    guidance: Scale | None = None
+    """The guidance_scale to bake into a single file. Default: the student's usual one."""
     checkpoint: Literal["last", "best"] | NonNegativeInt = "last"
     """last, best, or a step number."""
 

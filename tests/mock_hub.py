@@ -15,7 +15,7 @@ REPO = r"([\w.-]+/[\w.-]+)"
 class MockHub(ThreadingHTTPServer):
     def __init__(self, client_home):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.private = {}, {}
+        self.files, self.private, self.fetched = {}, {}, set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.client = {"HF_ENDPOINT": self.url, "HF_HOME": str(client_home), "HF_TOKEN": TOKEN}
         self.client |= {"HF_HUB_CACHE": str(client_home / "hub"), "HF_HUB_DISABLE_XET": "1"}
@@ -54,14 +54,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
-        repo = (re.match(rf"/(?:api/models/)?{REPO}", path) or [None, None])[1]
+        repo = (
+            re.match(rf"/(?:api/models/|api/datasets/|datasets/)?{REPO}", path) or [None, None]
+        )[1]
         if repo not in hub.files:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         files, commit = hub.files[repo], hub.commit(repo)
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
-        if match := re.fullmatch(rf"/{REPO}/resolve/[^/]+/(.+)", path):
+        if match := re.fullmatch(rf"(?:/datasets)?/{REPO}/resolve/[^/]+/(.+)", path):
             if match[2] not in files:
                 return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+            hub.fetched.add(match[2])
             return self.reply(files[match[2]], ETag=f'"{digests[match[2]]}"', X_Repo_Commit=commit)
         if "/tree/" in path:
             return self.reply(

@@ -17,6 +17,7 @@ from lcm_toolkit.methods.settings import training_settings
 from lcm_toolkit.training.run import Run
 
 ROOT = Path(__file__).parent.parent
+REAL_ARCHITECTURES = ROOT.parent / "shared" / "architectures"
 PROMPTS = ["a red fox", "a blue whale", "café at night", "two owls", "a cake", "a tall tree"]
 
 
@@ -29,7 +30,7 @@ def build(method, **settings):
     run = Run(training_settings(method, **settings))
     built = run.build_method()
     encoder = Encoder(built.networks.teacher, Cache(None), run.settings.resolution)
-    built.networks.teacher.unconditional = encoder.unconditional()
+    built.networks.teacher.unconditional = encoder.unconditional(run.settings.negative_prompt)
     return built, encoder
 
 
@@ -37,10 +38,14 @@ def last_checkpoint(run, part="student"):
     return load_file(max(run.glob("checkpoints/step-*")) / f"{part}.safetensors")
 
 
-def assert_same_weights(first, second, tolerance=0.0):
-    torch.testing.assert_close(
-        last_checkpoint(first), last_checkpoint(second), rtol=0, atol=tolerance
-    )
+def assert_same_weights(first, second):
+    torch.testing.assert_close(last_checkpoint(first), last_checkpoint(second), rtol=0, atol=0)
+
+
+def assert_same_to_rounding(first, second):
+    """On average, because Adam turns a gradient that is mere rounding into a whole step."""
+    ours, theirs = last_checkpoint(first), last_checkpoint(second)
+    assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 1e-5
 
 
 def snapshot(folder):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import unicodedata
 
 import numpy as np
 import pytest
@@ -19,9 +18,10 @@ from lcm_toolkit.data import images as image_files
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder, Sample
-from lcm_toolkit.data.images import UnreadableImage, read_image, to_pixels
+from lcm_toolkit.data.images import UnreadableImage, bucket, read_image, to_pixels
 from lcm_toolkit.data.sources import read_dataset
 from lcm_toolkit.diffusion.randomness import Randomness, Stream
+from lcm_toolkit.methods.lcm import LatentConsistency
 
 CPU = torch.device("cpu")
 
@@ -29,65 +29,6 @@ CPU = torch.device("cpu")
 def contents(path):
     examples = read_dataset(path, reads_text=True).examples
     return [(e.image and e.image.read_bytes(), e.text()) for e in examples]
-
-
-def to_metadata(folder, line_end="\n", **keys):
-    captions = sorted(folder.glob("*.txt"), reverse=True)
-    name, text = keys.get("name", "{}.png"), keys.get("text", "text")
-    rows = [{"file_name": name.format(file.stem), text: file.read_text()} for file in captions]
-    lines = line_end.join(json.dumps(row, ensure_ascii=False) for row in rows)
-    (folder / "metadata.jsonl").write_bytes(lines.encode("utf-8-sig"))
-    for file in captions:
-        file.unlink()
-
-
-def rename_all(folder, change):
-    for file in list(folder.iterdir()):
-        file.rename(folder / change(file.name))
-
-
-def add_system_files(folder):
-    (folder / "__MACOSX").mkdir()
-    for name in ("._0.png", "._0.txt", ".DS_Store", "Thumbs.db", "__MACOSX/0.png"):
-        (folder / name).write_bytes(b"\0\5\26\7")
-    (folder / "loop").symlink_to(folder)
-
-
-def as_windows_saves(folder):
-    for file in folder.glob("*.txt"):
-        file.write_bytes((file.read_text().replace(" ", "\r\n", 1) + " \r\n").encode("utf-8-sig"))
-
-
-def decomposed_names_in_metadata(folder):
-    to_metadata(folder, name="é {}.png")
-    rename_all(folder, lambda n: unicodedata.normalize("NFD", f"é {n}") if "png" in n else n)
-
-
-LAYOUTS = {
-    "metadata": to_metadata,
-    "metadata from Windows": lambda f: to_metadata(f, "\r\n\r\n", name=".\\{}.png", text="Caption"),
-    "decomposed accents": decomposed_names_in_metadata,
-    "upper case": lambda f: rename_all(f, str.upper),
-    "dots and spaces": lambda f: rename_all(f, lambda name: f"my ö v1.{name}"),
-    ".caption": lambda f: rename_all(f, lambda name: name.replace(".txt", ".caption")),
-    ".png.txt": lambda f: rename_all(f, lambda name: name.replace(".txt", ".png.txt")),
-    "system files": add_system_files,
-    "Windows text": as_windows_saves,
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_examples(images, layout):
-    clean = contents(images)
-    assert [text for _, text in clean] == PROMPTS
-    LAYOUTS[layout](images)
-    assert contents(images) == clean
-
-
-def test_file_names_have_no_say_in_the_weights(quick, images, tmp_path):
-    first = train("lcm-lora", **quick(tmp_path / "first", data=images))
-    rename_all(images, lambda name: f"renamed {name}")
-    assert_same_weights(first, train("lcm-lora", **quick(tmp_path / "second", data=images)))
 
 
 @given(st.sampled_from(["\n", "\r\n", "\r", " \n\n\t\n"]), st.sampled_from(["utf-8", "utf-8-sig"]))
@@ -105,6 +46,15 @@ def test_prompt_lists_as_people_save_them(tmp_path_factory, line_end, encoding):
         ("p.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
         ("p.txt", "café".encode("cp1252"), "not UTF-8"),
         ("p.txt", b"fine\n" + b"x" * 10_001, "line 2 is over the limit"),
+        ("images/metadata.csv", b"My pictures\nfile_name,text\n0.png,a", "first row"),
+        (
+            "images/metadata.csv",
+            b"file_name,text\n0.png,a fox, at night",
+            "line 2 has more columns",
+        ),
+        ("images/metadata.csv", b'file_name,text\n0.png,"a fox\n1.png,b', "not valid CSV"),
+        ("a.tar", b"not a tar", "not a whole, uncompressed tar"),
+        ("a.parquet", b"not parquet", "not valid parquet"),
         ("p.csv", b"id,prompt\n1,fox", "must be a .txt file"),
         (
             "images/metadata.jsonl",
@@ -231,10 +181,10 @@ def test_the_cache_is_never_stale(quick, teachers, images, tmp_path, edit, chang
     teacher = shutil.copytree(teachers["sd"], tmp_path / "teacher")
 
     def served():
-        encoder = build("lcm-lora", **quick(tmp_path / "run", teacher=teacher))[1]
-        caption = [(images / "0.txt").read_text()]
-        (encoded,) = encoder.encode_images([images / "0.png"], caption).samples
-        (drawn,) = encoder.draw_images(caption, range(1), seed=0, guidance=3, steps=2).samples
+        method, encoder = build("lcm-lora", **quick(tmp_path / "run", teacher=teacher))
+        example = read_dataset(images, reads_text=True).examples[0]
+        (encoded,) = encoder.encode_images([example]).samples
+        (drawn,) = encoder.draw_images([example.text()], range(1), method.settings).samples
         cache = encoder.cache
         text = cache[encoded.text]["text"]
         return {
@@ -278,12 +228,48 @@ def test_a_broken_vae_is_named_and_never_cached(quick, teachers, images, tmp_pat
             train("lcm-lora", **quick(tmp_path / "run", teacher=teacher, data=images))
 
 
-@given(st.integers(1, 9), st.integers(0, 99))
-def test_each_epoch_shows_every_sample_once(count, seed):
+@given(st.integers(1, 30), st.integers(1, 3), st.integers(1, 5), st.integers(0, 99))
+def test_each_epoch_shows_every_sample_once_in_batches_of_one_shape(count, shapes, size, seed):
     cache = {
         str(n): {"mean": torch.tensor([float(n)]), "spread": torch.zeros(1)} for n in range(count)
     }
-    batches = Batches([Sample(key, None) for key in cache], cache, seed, CPU)
-    numbers = range(count, 3 * count)
-    shown = batches.get(numbers, Randomness(seed, Stream.TRAINING, numbers, CPU))[0].view(2, count)
-    assert shown.sort().values.tolist() == [list(range(count))] * 2
+    samples = [Sample(key, None, (int(key) % shapes,)) for key in cache]
+    batches, shown, mixed = Batches(samples, cache, seed, size, CPU), [], 0
+    for start in range(count, 2 * count, size):
+        passes = batches.passes(range(start, min(start + size, 2 * count)), size)
+        mixed += len(passes) > 1
+        for numbers in passes:
+            values = batches.get(numbers, Randomness(seed, Stream.TRAINING, numbers, CPU))[0]
+            assert len((values % shapes).unique()) == 1
+            shown += values.flatten().tolist()
+    assert sorted(shown) == list(range(count))
+    assert mixed < shapes  # only the leftovers
+
+
+@given(st.integers(8, 4000), st.integers(8, 4000), st.sampled_from([256, 512, 520, 768, 1024]))
+def test_a_bucket_keeps_the_shape_and_the_squares_area(width, height, resolution):
+    across, down = bucket(width, height, resolution, 64)
+    assert (across - resolution) % 64 == (down - resolution) % 64 == 0
+    assert 0.85 < across * down / resolution**2 < 1.15
+    assert 0.75 < across / down / min(max(width / height, 0.5), 2) < 1.33
+
+
+def test_buckets_reach_the_unet_with_sdxls_true_sizes(quick, tmp_path, monkeypatch):
+    sizes = {"wide": (192, 96), "tall": (60, 120), "square": (70, 70)}
+    for name, size in sizes.items():
+        Image.new("RGB", size).save(tmp_path / f"{name}.png")
+        (tmp_path / f"{name}.txt").write_text(name)
+    (tmp_path / "square.json").write_text('{"original_width": 900, "original_height": 800}')
+    loss, seen = LatentConsistency.loss, set()
+
+    def watched(self, clean, condition, random):
+        seen.update((clean.shape[-2:], tuple(row)) for row in condition["framing"].int().tolist())
+        return loss(self, clean, condition, random)
+
+    monkeypatch.setattr(LatentConsistency, "loss", watched)
+    train("lcm-lora", **quick(tmp_path / "run", "sdxl", data=tmp_path, resolution=48, max_steps=1))
+    assert seen == {
+        ((16, 32), (96, 192, 0, 0, 32, 64)),
+        ((32, 16), (120, 60, 0, 0, 64, 32)),
+        ((24, 24), (800, 900, 0, 0, 48, 48)),
+    }

@@ -261,7 +261,7 @@ def test_a_report_never_replaces_other_work(student, scoring, tmp_path):
         (
             (30, 20, 10),
             9,
-            "At its best, 4 steps at guidance_scale 1, the student loses to Published",
+            "With 4 steps at guidance_scale 1, the student loses to Published",
         ),
     ],
 )

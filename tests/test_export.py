@@ -11,7 +11,14 @@ import torch
 import yaml
 from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline, UNet2DConditionModel
 from safetensors import safe_open
-from support import ROOT, build, draw_with_stock_diffusers, last_checkpoint, picture, seeded
+from support import (
+    REAL_ARCHITECTURES,
+    build,
+    draw_with_stock_diffusers,
+    last_checkpoint,
+    picture,
+    seeded,
+)
 
 import lcm_toolkit
 from benchmarks.random_models import ARCHITECTURES
@@ -23,7 +30,6 @@ from lcm_toolkit.models.lora import Adapters, factors_of
 
 RUNS = [(m, f) for m in ("lcm-lora", "lcm") for f in ("sd", "sd-v", "sdxl", "pixel")]
 PROMPT, GUIDANCE = "a red fox", 2.0
-REAL_ARCHITECTURES = ROOT.parent / "shared" / "architectures"
 
 
 @pytest.fixture(scope="module")

@@ -10,14 +10,15 @@ import pytest
 from PIL import Image
 from support import ROOT, python
 
-from lcm_toolkit.models.source import BUNDLED, ModelSource
+from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.settings import BUNDLED
 
 # A module imports only from its own package and from lower layers.
 LAYERS = [
     ("errors", "console"),
     ("files",),
     ("settings",),
-    ("pipelines",),
+    ("pipelines", "diffusers_flags"),
     ("diffusion", "runtime"),
     ("models",),
     ("inference", "methods", "data"),

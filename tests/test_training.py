@@ -16,6 +16,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from support import (
     ROOT,
+    assert_same_to_rounding,
     assert_same_weights,
     environment,
     flags,
@@ -97,19 +98,83 @@ def test_accumulation_and_checkpointing_change_nothing(quick, tmp_path, method):
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-5)
 
 
-def test_two_processes_match_one_and_resume_in_one(quick, images, tmp_path):
-    settings = quick(tmp_path / "two", data=images, batch_size=5, learning_rate_decay="constant")
+def in_two_processes(script, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
-    script = [ROOT / "train" / "lcm_lora.py", *flags(settings | {"validate_every": 2})]
-    python(
-        *launch, "--master_port", port, *script, ACCELERATE_USE_CPU="true", GLOO_SOCKET_IFNAME="lo"
+    return python(
+        *launch,
+        "--master_port",
+        port,
+        script,
+        *arguments,
+        ACCELERATE_USE_CPU="true",
+        GLOO_SOCKET_IFNAME="lo",
     )
+
+
+SHARDED_RUN = """
+import sys
+from lcm_toolkit.cli import main
+from lcm_toolkit.training.stepper import Stepper
+
+step = Stepper.step
+
+def watched(self, *arguments):
+    figures = step(self, *arguments)
+    moments = [state["exp_avg"] for state in self.optimiser.adam.state.values()]
+    for weights in (self.networks.trainable.values(), self.networks.averaged.values()):
+        whole = sum(weight.numel() for weight in weights)
+        assert sum(weight.to_local().numel() for weight in weights) == whole // 2
+        assert sum(moment.numel() for moment in moments) == whole // 2
+    print("sharded")
+    return figures
+
+Stepper.step = watched
+main(["train", "lcm", "--fsdp", *sys.argv[1:]])
+"""
+
+
+def test_fsdp_shards_and_trades_checkpoints_with_one_process(quick, tmp_path):
+    settings = quick(
+        tmp_path / "mixed", batch_size=5, max_samples=4, learning_rate_decay="constant"
+    )
+    (tmp_path / "sharded.py").write_text(SHARDED_RUN)
+    train("lcm", **settings | {"max_steps": 1})
+    uneven = {"max_steps": 4, "device_batch_size": 2, "validate_every": 2}  # two passes against one
+    assert (
+        in_two_processes(tmp_path / "sharded.py", *flags(settings | uneven)).count("sharded") == 6
+    )
+    mixed = train("lcm", **settings | {"max_steps": 5})
+    plain = train("lcm", **settings | {"max_steps": 5, "output": tmp_path / "plain"})
+    assert losses(mixed) == pytest.approx(losses(plain), rel=1e-3)
+    assert_same_to_rounding(mixed, plain)
+    moments = [last_checkpoint(run, "optimiser") for run in (mixed, plain)]
+    torch.testing.assert_close(*moments, rtol=1e-2, atol=1e-4)
+
+
+def test_8bit_adam_follows_adamw_with_less_state_and_resumes_exactly(quick, tmp_path):
+    pytest.importorskip("bitsandbytes", reason="needs the 8bit extra")
+    settings = quick(tmp_path / "whole", max_steps=4, max_samples=2, learning_rate_decay="constant")
+    plain = train("lcm", **settings | {"output": tmp_path / "plain"})
+    settings["optimizer"] = "adamw-8bit"
+    whole = train("lcm", **settings)
+    train("lcm", **settings | {"output": tmp_path / "parts", "max_steps": 2})
+    assert_same_weights(whole, train("lcm", **settings | {"output": tmp_path / "parts"}))
+    assert losses(whole) == pytest.approx(losses(plain), rel=0.05)
+    small, large = (
+        sum(x.nbytes for x in last_checkpoint(run, "optimiser").values()) for run in (whole, plain)
+    )
+    assert small < 0.6 * large  # small tensors keep 32-bit state
+
+
+def test_two_processes_match_one_and_resume_in_one(quick, images, tmp_path):
+    settings = quick(tmp_path / "two", data=images, batch_size=5, learning_rate_decay="constant")
+    in_two_processes(ROOT / "train" / "lcm_lora.py", *flags(settings | {"validate_every": 2}))
     two = train("lcm-lora", **settings | {"max_steps": 5})
     one = train("lcm-lora", **settings | {"max_steps": 5, "output": tmp_path / "one"})
     assert losses(two) == pytest.approx(losses(one), rel=1e-4)
-    assert_same_weights(one, two, tolerance=2e-4)  # a tenth of one Adam step
+    assert_same_to_rounding(one, two)
 
 
 def test_accelerate_launch_passes_its_precision_and_trackers_get_the_loss(quick, tmp_path):

@@ -1,5 +1,6 @@
 """Batches from the cache. Sample number n of a run is always the same picture."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -12,21 +13,54 @@ from lcm_toolkit.data.encoding import Sample, stack
 from lcm_toolkit.diffusion.randomness import Randomness, permutation, send
 from lcm_toolkit.models.families import Condition
 
+Numbers = tuple[int, ...]
+
 
 class Batches:
     def __init__(
-        self, samples: Sequence[Sample], cache: Cache, seed: int, device: torch.device
+        self,
+        samples: Sequence[Sample],
+        cache: Cache,
+        seed: int,
+        batch_size: int,
+        device: torch.device,
     ) -> None:
-        self.samples, self.cache, self.device = samples, cache, device
-        # Epoch 0's order chose which examples to encode.
-        self._order = lru_cache(2)(lambda epoch: permutation(len(samples), seed, epoch + 1))
+        self.samples, self.cache, self.seed = samples, cache, seed
+        self.batch_size, self.device = batch_size, device
+        self._epoch = lru_cache(4)(self._order)
         self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[range, Future] = {}
+        self._ahead: dict[Numbers, Future] = {}
 
-    def prefetch(self, numbers: range) -> None:
+    def _order(self, epoch: int) -> list[Sample]:
+        """Shuffle, then gather each shape into runs of a batch, so that few batches are mixed."""
+        seen: Counter = Counter()
+        runs = defaultdict(list)
+        for index in permutation(len(self.samples), self.seed, epoch + 1):  # 0 chose the examples
+            sample = self.samples[index]
+            runs[sample.shape, seen[sample.shape] // self.batch_size].append(sample)
+            seen[sample.shape] += 1
+        full_first = sorted(runs.values(), key=lambda run: len(run) < self.batch_size)
+        return [sample for run in full_first for sample in run]
+
+    def _sample(self, number: int) -> Sample:
+        epoch, position = divmod(number, len(self.samples))
+        return self._epoch(epoch)[position]
+
+    def passes(self, numbers: Sequence[int], size: int) -> list[Numbers]:
+        """Split samples into groups of one shape and at most `size`."""
+        shapes = defaultdict(list)
+        for number in numbers:
+            shapes[self._sample(number).shape].append(number)
+        return [
+            tuple(alike[i : i + size])
+            for alike in shapes.values()
+            for i in range(0, len(alike), size)
+        ]
+
+    def prefetch(self, numbers: Numbers) -> None:
         self._ahead = {numbers: self._reader.submit(self._read, numbers)}
 
-    def get(self, numbers: range, random: Randomness) -> tuple[Tensor, Condition]:
+    def get(self, numbers: Numbers, random: Randomness) -> tuple[Tensor, Condition]:
         """Clean latents, drawn afresh from the VAE's posterior, and their conditions."""
         ahead = self._ahead.pop(numbers, None)
         stored = ahead.result() if ahead else self._read(numbers)
@@ -34,12 +68,8 @@ class Batches:
         mean, spread = condition.pop("mean"), condition.pop("spread")
         return mean + spread * random.normal(mean.shape[1:]), condition
 
-    def _read(self, numbers: range) -> dict[str, Tensor]:
-        rows = []
-        for number in numbers:
-            epoch, position = divmod(number, len(self.samples))
-            sample = self.samples[self._order(epoch)[position]]
-            rows.append(
-                self.cache[sample.latent] | (self.cache[sample.text] if sample.text else {})
-            )
-        return stack(rows)
+    def _read(self, numbers: Numbers) -> dict[str, Tensor]:
+        samples = map(self._sample, numbers)
+        return stack(
+            [self.cache[s.latent] | (self.cache[s.text] if s.text else {}) for s in samples]
+        )

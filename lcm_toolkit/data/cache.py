@@ -50,6 +50,9 @@ class Cache:
                 "(all processes must share one --cache-dir)."
             ) from error
 
+    def shape_of(self, key: str, name: str) -> tuple[int, ...]:
+        return tuple(self[key][name].shape)
+
     def __setitem__(self, key: str, tensors: dict[str, Tensor]) -> None:
         with atomic(self._path(key), durable=False) as partial:
             partial.write_bytes(save({name: x.cpu().contiguous() for name, x in tensors.items()}))

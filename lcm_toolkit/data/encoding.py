@@ -1,16 +1,19 @@
 """Filling the cache: captions to embeddings, and images or prompts to latents."""
 
+import hashlib
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lcm_toolkit.data.cache import Cache, cache_key
+from lcm_toolkit.data.examples import Example
 from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, read_image
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
 from lcm_toolkit.diffusion.samplers import solve_ode
@@ -18,7 +21,9 @@ from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition, Framing, TextEncoder
-from lcm_toolkit.models.source import digest
+from lcm_toolkit.settings import TrainSettings
+
+READER_THREADS = 8
 
 
 class Sample(NamedTuple):
@@ -26,13 +31,21 @@ class Sample(NamedTuple):
 
     latent: str
     text: str | None
+    shape: tuple[int, ...]
 
 
 @dataclass
 class Encoded:
     samples: list[Sample] = field(default_factory=list)
+    repeats: list[int] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     cut_captions: int = 0
+
+    def epoch(self) -> list[Sample]:
+        """The samples with their repeats, of which only the ratios matter."""
+        common = math.gcd(*self.repeats)
+        pairs = zip(self.samples, self.repeats, strict=True)
+        return [sample for sample, repeats in pairs for _ in range(repeats // common)]
 
 
 def stack(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -55,7 +68,10 @@ class Encoder:
     batch, and an interrupted build must give the same bits as an unbroken one.
     """
 
-    def __init__(self, teacher: Denoiser, cache: Cache, resolution: int) -> None:
+    def __init__(
+        self, teacher: Denoiser, cache: Cache, resolution: int, bucket_step: int = 0
+    ) -> None:
+        self.bucket_step = bucket_step
         self.teacher, self.cache, self.resolution = teacher, cache, resolution
         self.family, self.device = teacher.family, teacher.schedule.alphas.device
 
@@ -73,47 +89,67 @@ class Encoder:
         rows = [framing | (self.cache[key] if key else {}) for key in self._embed(prompts)]
         return {name: send(value, self.device) for name, value in stack(rows).items()}
 
-    def unconditional(self) -> Condition:
-        empty = self.condition([""])
-        del empty["framing"]
-        return self.family.unconditional(empty)
+    def unconditional(self, negative_prompt: str = "") -> Condition:
+        text = self.condition([negative_prompt])
+        del text["framing"]
+        return text if negative_prompt else self.family.unconditional(text)
 
-    def encode_images(self, images: Sequence[Path], captions: Sequence[str]) -> Encoded:
-        recipe = [
-            self.family.source.fingerprint(*self.family.image_components),
-            *(READER_VERSION, self.resolution, self.family.latent_shape(self.resolution)),
-        ]
+    def encode_images(self, examples: Sequence[Example]) -> Encoded:
+        vae = self.family.source.fingerprint(*self.family.image_components)
+        recipe = [vae, READER_VERSION, self.resolution, self.bucket_step]
         result, keys = Encoded(), {}
-        for path in images:
+        for index, example in enumerate(examples):
+            assert example.image
             try:
-                keys[path] = cache_key("image", recipe, digest([path]))
+                content = hashlib.sha256(example.image.read_bytes()).hexdigest()
+                keys[index] = cache_key("image", recipe, content, example.original_size())
             except OSError as error:
-                result.skipped[str(path)] = str(error.strerror)
+                result.skipped[str(example.image)] = str(error.strerror)
         if any(key not in self.cache for key in keys.values()):
-            with ThreadPoolExecutor() as pool:
-                reads = {path: pool.submit(read_image, path, self.resolution) for path in keys}
-            for path, read in reads.items():
-                if isinstance(read.exception(), UnreadableImage):
-                    result.skipped[str(path)] = str(read.exception())
-                    del keys[path]
-            if any(key not in self.cache for key in keys.values()):
-                pixels, framings = zip(*(reads[path].result() for path in keys), strict=True)
-                mean, spread = self._autoencoder.encode(torch.stack(pixels))
-                framing = torch.tensor(framings, dtype=torch.float32)
-                latents = {"mean": mean, "spread": spread, "framing": framing}
-                self._store(list(keys.values()), latents, "VAE")
-        kept = [
-            (keys[path], text) for path, text in zip(images, captions, strict=True) if path in keys
-        ]
-        return self._with_text(result, [key for key, _ in kept], [text for _, text in kept])
+            for index, reason in self._encode({keys[i]: examples[i] for i in keys}, keys).items():
+                result.skipped[str(examples[index].image)] = reason
+                del keys[index]
+        result.repeats = [examples[index].repeats for index in keys]
+        return self._with_text(result, list(keys.values()), [examples[i].text() for i in keys])
+
+    def _encode(self, examples: dict[str, Example], keys: dict[int, str]) -> dict[int, str]:
+        """Encode the readable images, by shape, and return why the others are not."""
+        size = (self.resolution, self.bucket_step)
+        with ThreadPoolExecutor(READER_THREADS) as pool:
+            reads = {
+                key: pool.submit(read_image, x.image, *size)
+                for key, x in examples.items()
+                if x.image
+            }
+        faults = {
+            key: str(x.exception())
+            for key, x in reads.items()
+            if isinstance(x.exception(), UnreadableImage)
+        }
+        shapes = defaultdict(list)
+        for key in (key for key in reads if key not in faults):
+            pixels, framing = reads[key].result()
+            original = examples[key].original_size() or framing[:2]
+            shapes[pixels.shape].append((key, pixels, (*original, *framing[2:])))
+        for alike in shapes.values():
+            names, images, framings = zip(*alike, strict=True)
+            if any(key not in self.cache for key in names):
+                mean, spread = self._autoencoder.encode(torch.stack(images))
+                frames = torch.tensor(framings, dtype=torch.float32)
+                self._store(list(names), {"mean": mean, "spread": spread, "framing": frames}, "VAE")
+        return {index: faults[key] for index, key in keys.items() if key in faults}
 
     def draw_images(
-        self, prompts: Sequence[str], numbers: range, seed: int, guidance: float, steps: int
+        self, prompts: Sequence[str], numbers: range, settings: TrainSettings
     ) -> Encoded:
+        seed, guidance, steps = settings.seed, settings.usual_guidance, settings.draw_steps
         recipe = [
             self.family.source.fingerprint("unet", *self.family.text_components),
             self.family.schedule.config,
-            self.family.source.index.get("force_zeros_for_empty_prompt"),
+            [
+                self.family.source.index.get("force_zeros_for_empty_prompt"),
+                settings.negative_prompt,
+            ],
             *(str(self.teacher.dtype), self.resolution, seed, guidance, steps),
         ]
         shared = cache_key(recipe)
@@ -126,10 +162,11 @@ class Encoder:
             spread = torch.zeros_like(mean[:, :1, :1, :1])
             latents = {"mean": mean, "spread": spread, "framing": condition["framing"]}
             self._store(keys, latents, "teacher")
-        return self._with_text(Encoded(), keys, prompts)
+        return self._with_text(Encoded(repeats=[1] * len(keys)), keys, prompts)
 
     def _with_text(self, result: Encoded, latents: list[str], captions: Sequence[str]) -> Encoded:
-        result.samples = list(map(Sample, latents, self._embed(captions)))
+        shapes = (self.cache.shape_of(key, "mean")[-2:] for key in latents)
+        result.samples = list(map(Sample, latents, self._embed(captions), shapes))
         if captions and self.family.reads_text:
             tokenizer = self.family.tokenizers[0]
             tokens = tokenizer(list(captions), verbose=False).input_ids

@@ -1,6 +1,7 @@
-"""Image files as people save them, to the square RGB pixels that a viewer would show."""
+"""Image files as people save them, to the RGB pixels that a viewer would show."""
 
-from pathlib import Path
+import io
+import math
 
 import numpy as np
 import torch
@@ -8,9 +9,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from lcm_toolkit.errors import first_line
+from lcm_toolkit.files import Readable
 from lcm_toolkit.models.families import Framing
 
 MAX_PIXELS = 120_000_000
+MAX_ASPECT = 2
 # Part of the cache's keys: raise it whenever `read_image` would give other pixels.
 READER_VERSION = 1
 
@@ -19,12 +22,22 @@ class UnreadableImage(Exception):
     """Carries the reason for skipping one file."""
 
 
-def read_image(path: Path, resolution: int) -> tuple[Tensor, Framing]:
+def bucket(width: int, height: int, resolution: int, step: int) -> tuple[int, int]:
+    """The size of like shape and about a square's area, whose sides differ by whole steps."""
+    if not step:
+        return resolution, resolution
+    aspect = min(max(width, height) / min(width, height), MAX_ASPECT)
+    long = resolution + step * round(resolution * (math.sqrt(aspect) - 1) / step)
+    short = resolution - step * round((resolution - resolution**2 / long) / step)
+    return (long, short) if width > height else (short, long)
+
+
+def read_image(file: Readable, resolution: int, bucket_step: int = 0) -> tuple[Tensor, Framing]:
     """Return the centre crop as pixels in [-1, 1], and where it came from."""
     try:
-        with Image.open(path) as stored:
+        with Image.open(io.BytesIO(file.read_bytes())) as stored:
             if stored.width * stored.height > MAX_PIXELS:
-                raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels")
+                raise Image.DecompressionBombError
             image = _rgb(ImageOps.exif_transpose(stored))
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from error
@@ -32,10 +45,11 @@ def read_image(path: Path, resolution: int) -> tuple[Tensor, Framing]:
         raise UnreadableImage("not an image") from error
     except (OSError, ValueError, SyntaxError) as error:
         raise UnreadableImage(first_line(error)) from error
-    scale = resolution / min(image.size)
-    left, top = (round((side * scale - resolution) / 2) for side in image.size)
-    square = ImageOps.fit(image, (resolution, resolution), Image.Resampling.LANCZOS)
-    return to_pixels(square), Framing(image.height, image.width, top, left, resolution, resolution)
+    width, height = bucket(*image.size, resolution, bucket_step)
+    scale = max(width / image.width, height / image.height)
+    top, left = round((image.height * scale - height) / 2), round((image.width * scale - width) / 2)
+    crop = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
+    return to_pixels(crop), Framing(image.height, image.width, top, left, height, width)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

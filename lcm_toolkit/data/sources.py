@@ -1,142 +1,109 @@
-"""Listing what --data holds, in an order that depends on nothing but sorted position."""
+"""Working out what --data names: prompts, a folder, shards or a Hub data set."""
 
-import hashlib
-import json
+import glob
 import os
-import unicodedata
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
 
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+
+from lcm_toolkit.data.captions import METADATA_FILES, is_system_file, pair_up
+from lcm_toolkit.data.examples import Dataset, Example, clean_caption, numbered_lines
+from lcm_toolkit.data.shards import SHARD_SUFFIXES, read_shards
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.files import read_text
+from lcm_toolkit.models.source import BUNDLED_FOLDER, HUB_ID, ModelSource, hub_errors
 
-IMAGE_SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-}
-CAPTION_SUFFIXES = (".txt", ".caption")
-CAPTION_COLUMNS = ("text", "caption", "prompt")
-METADATA = "metadata.jsonl"
-MAX_CAPTION_LENGTH = 10_000
+GENERAL_PROMPTS = Path(__file__).with_name("prompts.txt")
+BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+MAX_SHARDS = 100_000
 
 
-class Example(NamedTuple):
-    """An image to encode or, with no image, a prompt for the teacher to draw."""
-
-    image: Path | None
-    # A caption file is read only if the run reaches its image.
-    caption: str | Path
-
-    def text(self) -> str:
-        if isinstance(self.caption, str):
-            return self.caption
-        return clean_caption(read_text(self.caption), str(self.caption))
+def default_prompts(teacher: ModelSource) -> Path:
+    """The bundled teacher knows few words, so it brings a list of its own."""
+    return BUNDLED_FOLDER / "prompts.txt" if teacher.folder == BUNDLED_FOLDER else GENERAL_PROMPTS
 
 
-@dataclass
-class Dataset:
-    examples: list[Example]
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def has_images(self) -> bool:
-        return self.examples[0].image is not None
-
-    def digest(self) -> str:
-        """Recognises the same data after a move."""
-        names = (
-            example.image.name if example.image else example.text() for example in self.examples
+def read_dataset(data: str | Path | None, reads_text: bool, seed: int = 0) -> Dataset:
+    """`None` is for an unconditional teacher, which draws from noise alone."""
+    if data is None:
+        return Dataset([Example("", None, "")])
+    dataset = _read(str(data), reads_text, seed)
+    if dataset.examples:
+        return dataset
+    if "no caption" in dataset.skipped.values():
+        raise ToolkitError(
+            f"No image in {data} has a caption: put a .txt file of the same name beside each, or "
+            "list them in metadata.jsonl."
         )
-        return hashlib.sha256(json.dumps(list(names)).encode()).hexdigest()
-
-
-def read_dataset(path: Path | None, reads_text: bool) -> Dataset:
-    if path is None:
-        if reads_text:
-            raise ToolkitError(
-                "This teacher needs --data: a .txt file of prompts or a folder of captioned images."
-            )
-        return Dataset([Example(None, "")])
-    if path.is_dir():
-        return _read_folder(path, reads_text)
-    if not path.exists():
-        raise ToolkitError(f"There is no file or folder {path}.")
-    if path.name.lower() == METADATA:
-        return _read_folder(path.parent, reads_text)
-    if not reads_text:
-        raise ToolkitError("An unconditional teacher takes a folder of images, or no --data.")
-    return Dataset([Example(None, prompt) for prompt in read_prompts(path)])
+    raise ToolkitError(f"{data} holds no images; for prompts alone, name their .txt file.")
 
 
 def read_prompts(path: Path) -> list[str]:
     if path.suffix.lower() not in ("", ".txt"):
         raise ToolkitError(f"{path} must be a .txt file with one prompt per line.")
-    prompts = [clean_caption(line, where) for where, line in _lines(path)]
+    prompts = [clean_caption(line, where) for where, line in numbered_lines(path)]
     if not prompts:
         raise ToolkitError(f"{path} holds no prompts.")
     return prompts
 
 
-def clean_caption(text: str, where: str) -> str:
-    if len(text) > MAX_CAPTION_LENGTH:
-        raise ToolkitError(f"{where} is over the limit of {MAX_CAPTION_LENGTH:,} characters.")
-    return _composed(" ".join(text.split()))
+def _read(name: str, reads_text: bool, seed: int) -> Dataset:
+    path = Path(name)
+    if name.startswith("pipe:") or "://" in name:
+        raise ToolkitError("--data takes no commands or URLs: name local files, or a Hub data set.")
+    if path.is_dir():
+        return _read_folder(path, reads_text, seed)
+    if path.is_file() and path.name.lower() in METADATA_FILES:
+        return _read_folder(path.parent, reads_text, seed)
+    if _is_shard(name):
+        return read_shards(_expand(name), Path, reads_text, seed)
+    if path.exists():
+        if not reads_text:
+            raise ToolkitError(
+                f"{name} holds no images, and an unconditional model reads no prompts."
+            )
+        return Dataset([Example(prompt, None, prompt) for prompt in read_prompts(path)])
+    if HUB_ID.fullmatch(name) and path.suffix.lower() != ".txt":
+        return _read_hub(name, reads_text, seed)
+    raise ToolkitError(f"There is no file or folder {name}.")
 
 
-def _composed(text: str) -> str:
-    """macOS spells accents as separate marks, in file names and sometimes in text."""
-    return unicodedata.normalize("NFC", text)
+def _is_shard(name: str) -> bool:
+    return name.lower().endswith(SHARD_SUFFIXES) and not name.lower().endswith(METADATA_FILES)
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if line.strip():
-            yield f"{path}, line {number}", line
+def _training_shards(names: list[str]) -> list[str]:
+    """Leave out the test and validation splits, where a `train` one is marked."""
+    shards = sorted(filter(_is_shard, names))
+    return [name for name in shards if re.search(r"(^|[/_.-])train(ing)?[/_.-]", name)] or shards
 
 
-def _read_folder(folder: Path, reads_text: bool) -> Dataset:
-    files = dict(sorted(_walk(folder)))
-    images = {name: path for name, path in files.items() if path.suffix.lower() in IMAGE_SUFFIXES}
-    if not images:
-        raise ToolkitError(f"{folder} holds no images; for prompts alone, name their .txt file.")
-    if not reads_text:
-        return Dataset([Example(path, "") for path in images.values()])
+def _expand(pattern: str) -> list[str]:
+    """Expand `{00..12}` ranges and wildcards. Every file of a range must exist."""
+    if Path(pattern).exists():
+        return [pattern]
+    if span := BRACE_RANGE.search(pattern):
+        numbers = range(int(span[1]), int(span[2]) + 1)
+        if not 0 < len(numbers) <= MAX_SHARDS:
+            raise ToolkitError(
+                f"The range {span[0]} must count upward, to at most {MAX_SHARDS:,} shards."
+            )
+        names = (pattern.replace(span[0], str(number).zfill(len(span[1])), 1) for number in numbers)
+        return [file for name in names for file in _expand(name)]
+    if files := sorted(glob.glob(pattern)):  # noqa: PTH207 (the pattern is a whole path)
+        return files
+    raise ToolkitError(f"There is no file {pattern}.")
 
-    listed: dict[str, str] = {}
-    for name, path in files.items():
-        if path.name.lower() == METADATA:
-            listed |= _read_metadata(path, PurePosixPath(name).parent)
-    sidecars = {
-        name.removesuffix(path.suffix): path
-        for suffix in reversed(CAPTION_SUFFIXES)
-        for name, path in files.items()
-        if path.suffix.lower() == suffix
-    }
-    dataset = Dataset(
-        [], {str(folder / name): "listed but missing" for name in listed.keys() - images}
-    )
-    for name, path in images.items():
-        caption = listed.get(name, sidecars.get(name.removesuffix(path.suffix), sidecars.get(name)))
-        if caption is None:
-            dataset.skipped[str(path)] = "no caption"
-        else:
-            dataset.examples.append(Example(path, caption))
-    if not dataset.examples:
-        raise ToolkitError(
-            f"No image in {folder} has a caption: put a .txt file of the same name beside each, "
-            f"or list them in {METADATA}."
-        )
-    return dataset
+
+def _read_folder(folder: Path, reads_text: bool, seed: int) -> Dataset:
+    files = dict(_walk(folder))
+    dataset, shards = pair_up(files, reads_text), _training_shards(list(files))
+    if dataset.examples or not shards:
+        dataset.skipped |= {str(files[name]): "a shard among loose images" for name in shards}
+        return dataset
+    return read_shards(shards, files.__getitem__, reads_text, seed)
 
 
 def _walk(folder: Path) -> Iterator[tuple[str, Path]]:
@@ -144,30 +111,26 @@ def _walk(folder: Path) -> Iterator[tuple[str, Path]]:
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         place = Path(parent)
-        if place.resolve() in seen:
+        if place.resolve() in seen or "run.json" in names:  # a run's sheets are not data
             folders.clear()
             continue
         seen.add(place.resolve())
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        inside = PurePosixPath(place.relative_to(folder).as_posix())
-        for name in names:
-            if not name.startswith("."):
-                yield _composed(str(inside / name)), place / name
+        folders[:] = sorted(name for name in folders if not is_system_file(name))
+        inside = "".join(f"{part}/" for part in place.relative_to(folder).parts)
+        yield from ((inside + name, place / name) for name in names if not is_system_file(name))
 
 
-def _read_metadata(path: Path, inside: PurePosixPath) -> dict[str, str]:
-    captions: dict[str, str] = {}
-    for where, line in _lines(path):
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ToolkitError(f"{where} is not valid JSON: {error.msg}.") from error
-        row = {key.strip().lower(): row[key] for key in row} if isinstance(row, dict) else {}
-        caption = next((row[column] for column in CAPTION_COLUMNS if column in row), None)
-        if not isinstance(row.get("file_name"), str) or not isinstance(caption, str):
-            raise ToolkitError(f'{where} needs a "file_name" and a "text", both strings.')
-        name = _composed(str(inside / row["file_name"].strip().replace("\\", "/")))
-        caption = clean_caption(caption, where)
-        if captions.setdefault(name, caption) != caption:
-            raise ToolkitError(f"{where} gives {name} a second caption; keep one.")
-    return captions
+def _read_hub(repo_id: str, reads_text: bool, seed: int) -> Dataset:
+    explained = partial(hub_errors, repo_id, "data set")
+    with explained():
+        info = HfApi().dataset_info(repo_id)
+        shards = _training_shards([file.rfilename for file in info.siblings or []])
+        if not shards:
+            folder = snapshot_download(repo_id, repo_type="dataset", revision=info.sha)
+            return _read_folder(Path(folder), reads_text, seed)
+
+    def fetch(name: str) -> Path:
+        with explained():
+            return Path(hf_hub_download(repo_id, name, repo_type="dataset", revision=info.sha))
+
+    return read_shards(shards, fetch, reads_text, seed)

@@ -2,8 +2,7 @@
 
 from lcm_toolkit.console import say
 from lcm_toolkit.evaluation.evaluate import Evaluation, check_report_folder, publish
-from lcm_toolkit.models.source import BUNDLED
-from lcm_toolkit.settings import DemoSettings, EvaluateSettings
+from lcm_toolkit.settings import BUNDLED, DemoSettings, EvaluateSettings
 from lcm_toolkit.training.run import train
 
 STUDENT_FOLDER = "student"

@@ -30,6 +30,8 @@ class Trial:
     samples: int
     resolution: int
     seed: int
+    # For the rows that the teacher guides.
+    negative_prompt: str = ""
 
     def prompt(self, number: int) -> str:
         return self.prompts[number % len(self.prompts)]
@@ -58,6 +60,8 @@ class Contender:
             options = {"prompt": [trial.prompt(number) for number in numbers]}
             options |= {"height": trial.resolution, "width": trial.resolution}
             options |= {} if self.guidance is None else {"guidance_scale": self.guidance}
+            if trial.negative_prompt and self.row.role in ("teacher", "solver"):
+                options["negative_prompt"] = [trial.negative_prompt] * len(numbers)
         self.pipeline.scheduler = self.scheduler
         generators = [trial.generator(number, as_reference) for number in numbers]
         return self.pipeline(

@@ -11,8 +11,9 @@ from PIL import Image
 
 from lcm_toolkit.console import progress, say
 from lcm_toolkit.data.cache import Cache, cache_key
+from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.data.images import UnreadableImage, read_image, to_pixels
-from lcm_toolkit.data.sources import Dataset, read_dataset, read_prompts
+from lcm_toolkit.data.sources import default_prompts, read_dataset, read_prompts
 from lcm_toolkit.diffusion.randomness import permutation
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.card_scores import update_card
@@ -29,7 +30,7 @@ from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
 from lcm_toolkit.files import read_json, read_json_lines, visible_entries
 from lcm_toolkit.inference.loading import Located, locate
 from lcm_toolkit.models.families import Family, family_of
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import default_device, device_name
 from lcm_toolkit.settings import EvaluateSettings
 
@@ -78,23 +79,25 @@ class Evaluation:
     def __init__(self, settings: EvaluateSettings) -> None:
         self.settings, self.device = settings, default_device()
         self.student = locate(settings.model, settings.teacher)
-        teacher = settings.teacher or self.student.teacher
+        teacher = self.student.teacher
         if teacher is None:
             raise ToolkitError(f"{settings.model} does not name its teacher; give --teacher.")
-        self.teacher: Family = family_of(ModelSource(teacher))
+        self.teacher: Family = family_of(Teacher(teacher))
         if (
             self.teacher.has_guidance_input
             or self.teacher.reads_text != self.student.family.reads_text
         ):
-            raise ToolkitError(f"{teacher} cannot be the teacher of {settings.model}.")
-        self.others = {name: locate(name, teacher) for name in settings.compare}
+            raise ToolkitError(f"{teacher.teacher} cannot be the teacher of {settings.model}.")
+        self.others = {name: locate(name, teacher.teacher) for name in settings.compare}
         self.real = read_dataset(settings.real, reads_text=False) if settings.real else None
 
         trained = self.student.manifest.get("sampling", {})
         guidance = settings.guidance or trained.get("guidance_scale", USUAL_GUIDANCE)
         self.guidance = guidance if self.teacher.reads_text else 1.0
         resolution = trained.get("resolution", self.teacher.native_resolution)
-        self.trial = Trial(self._prompts(), settings.samples, resolution, settings.seed)
+        self.trial = Trial(
+            self._prompts(), settings.samples, resolution, settings.seed, teacher.negative_prompt
+        )
         self.cache = Cache(settings.cache_dir)
         self.judges, self.missing = load_judges(
             settings.metrics, settings.clip_model, self.teacher.reads_text, self.device
@@ -104,9 +107,7 @@ class Evaluation:
         """Few enough for each to be drawn at least twice, which diversity needs."""
         if not self.teacher.reads_text:
             return [""]
-        given = self.settings.prompts or self.teacher.source.own_prompts
-        if given is None:
-            raise ToolkitError("--prompts is required: a text file with one prompt per line.")
+        given = self.settings.prompts or default_prompts(self.teacher.source)
         prompts = given if isinstance(given, list) else read_prompts(given)
         count = self.settings.samples // 2
         if len(prompts) <= count:
@@ -180,12 +181,11 @@ class Evaluation:
 
     def _real_batches(self, dataset: Dataset) -> Iterator[Batch]:
         def readable() -> Iterator[torch.Tensor]:
-            for index in permutation(len(dataset.examples), self.settings.seed, 0):
-                path = dataset.examples[index].image
+            for image in filter(None, (x.image for x in dataset.shuffled(self.settings.seed))):
                 try:
-                    yield read_image(Path(str(path)), self.trial.resolution)[0]
+                    yield read_image(image, self.trial.resolution)[0]
                 except UnreadableImage as reason:
-                    say(f"Skipped {path} ({reason}).")
+                    say(f"Skipped {image} ({reason}).")
 
         images, count = readable(), 0
         for numbers in self.trial.batches():

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from PIL import Image
 
+from lcm_toolkit.console import plural
+
 Role = Literal["teacher", "undistilled", "solver", "student", "other"]
 
 # Each figure's heading. The first that a comparison has decides its verdict.
@@ -20,10 +22,6 @@ METRICS = {
     "recall": "Recall",
     "diversity": "Diversity",
 }
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def markdown_text(value: object) -> str:
@@ -71,10 +69,11 @@ class Comparison:
 
     def verdict(self) -> str:
         metric = self.metrics[0]
-        students = [row for row in self.rows if row.role == "student"]
+        students = sorted((r for r in self.rows if r.role == "student"), key=lambda r: r.steps)
         best = min(row.scores[metric] for row in students)
-        # The fewest steps that come within a tenth of the student's best.
-        chosen = min((r for r in students if r.scores[metric] <= 1.1 * best), key=lambda r: r.steps)
+        good = [row for row in students if row.scores[metric] <= 1.1 * best]
+        # Patches cannot tell a sharp picture from a sharp jumble, so they never argue for fewer.
+        chosen = students[-1] if metric == "patch_distance" else good[0]
         advice = plural(chosen.steps, "step")
         if self.guidance_scale is not None:
             advice += f" at guidance_scale {self.guidance_scale:g}"
@@ -90,7 +89,7 @@ class Comparison:
         winner = min(rivals, key=lambda row: row.scores[metric])
         figures = f"{METRICS[metric]} {_figure(score)} against {_figure(winner.scores[metric])}"
         if winner.scores[metric] <= score:
-            return f"At its best, {advice}, the student loses to {winner.name} ({figures})."
+            return f"With {advice}, the student loses to {winner.name} ({figures})."
         return f"Use {advice}: the student beats its closest rival, {winner.name} ({figures})."
 
     def table(self) -> list[list[str]]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from lcm_toolkit.evaluation.results import Comparison, Row, plural
+from lcm_toolkit.console import plural
+from lcm_toolkit.evaluation.results import Comparison, Row
 from lcm_toolkit.files import atomic
 
 SHEET_FILE = "samples.png"

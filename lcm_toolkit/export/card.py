@@ -10,7 +10,8 @@ from lcm_toolkit.evaluation.results import Comparison, markdown_text
 from lcm_toolkit.evaluation.sheets import SHEET_FILE
 from lcm_toolkit.export.student import Student
 from lcm_toolkit.files import write_text
-from lcm_toolkit.inference.manifest import LORA_FILE, card_metadata
+from lcm_toolkit.inference.manifest import card_metadata
+from lcm_toolkit.models.source import LORA_FILE
 
 SHOWN_SETTINGS = {
     *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
@@ -22,12 +23,14 @@ def write_card(
     student: Student, folder: Path, as_lora: bool, comparison: Comparison | None
 ) -> None:
     family, settings, source = student.family, student.settings, student.family.source
-    inherited = card_metadata(source)
+    # A single file borrows its configs from a model that is not its base.
+    is_file = Path(settings.teacher).is_file()
+    repo_id, inherited = (None, {}) if is_file else (source.repo_id, card_metadata(source.folder))
     licence = {
         k: inherited[k] for k in ("license", "license_name", "license_link") if k in inherited
     }
     header = ModelCardData(
-        base_model=source.repo_id,
+        base_model=repo_id,
         library_name="diffusers",
         pipeline_tag="text-to-image" if family.reads_text else "unconditional-image-generation",
         tags=["lcm", "distillation", "lcm_toolkit", *(["lora"] if as_lora else [])],
@@ -46,9 +49,11 @@ def write_card(
         family=family,
         as_lora=as_lora,
         lora_file=LORA_FILE,
-        teacher=source.repo_id or Path(source.name).name,
-        teacher_argument=repr(source.repo_id or "path/to/teacher"),
+        teacher=repo_id or Path(settings.teacher).name,
+        teacher_argument=repr(repo_id or "path/to/teacher"),
         repo=repr(settings.push_to_hub or "path/to/this/model"),
+        single_file=is_file,
+        style=settings.style_lora and Path(settings.style_lora).name,
         licence=licence.get("license_name", licence.get("license")),
         settings=settings.model_dump(include=SHOWN_SETTINGS, exclude_none=True),
         comparison=comparison,

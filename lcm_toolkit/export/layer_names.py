@@ -1,14 +1,38 @@
-"""U-Net layer paths in the original (LDM) naming, which ComfyUI and A1111 use."""
+"""Layer paths in the original (LDM) naming, which ComfyUI and A1111 use."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 RESNET_PARTS = {
+    "norm1": "in_layers.0",
+    "norm2": "out_layers.0",
     "conv1": "in_layers.2",
     "conv2": "out_layers.3",
     "time_emb_proj": "emb_layers.1",
     "conv_shortcut": "skip_connection",
+}
+OUTER_LAYERS = {
+    "conv_in": "input_blocks.0.0",
+    "conv_norm_out": "out.0",
+    "conv_out": "out.2",
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
+}
+VAE_NAMES = {
+    r"mid_block\.resnets\.0": "mid.block_1",
+    r"mid_block\.resnets\.1": "mid.block_2",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"(down|up)_blocks": r"\1",
+    r"(down|up)samplers\.0": r"\1sample",
+    r"resnets": "block",
+    r"to_out\.0": "proj_out",
+    r"to_([qkv])": r"\1",
+    r"group_norm": "norm",
+    r"conv_norm_out": "norm_out",
+    r"conv_shortcut": "nin_shortcut",
 }
 BLOCK_PATH = re.compile(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?([a-z]+)\.(\d+)\.(.+)")
 
@@ -32,6 +56,23 @@ def ldm_path(path: str, config: Mapping[str, Any]) -> str:
     if side == "down":
         return f"input_blocks.{first + 1 + int(index)}.{is_attention}.{rest}"
     return f"output_blocks.{first + int(index)}.{is_attention}.{rest}"
+
+
+def ldm_unet_name(name: str, config: Mapping[str, Any]) -> str:
+    path, _, kind = name.rpartition(".")
+    return f"{OUTER_LAYERS.get(path) or ldm_path(path, config)}.{kind}"
+
+
+def ldm_vae_name(name: str, levels: int) -> str:
+    """LDM counts the decoder's levels from the finest."""
+    name = re.sub(r"(?<=up_blocks\.)\d+", lambda level: str(levels - 1 - int(level[0])), name)
+    return renamed(name, VAE_NAMES)
+
+
+def renamed(name: str, rules: Mapping[str, str]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def diffusers_reads_ldm_paths(config: Mapping[str, Any]) -> bool:

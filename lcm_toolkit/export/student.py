@@ -16,13 +16,14 @@ from torch import Tensor
 from lcm_toolkit.diffusion.samplers import lcm_scheduler
 from lcm_toolkit.export.lora_file import lora_header, lora_tensors
 from lcm_toolkit.files import PARTIAL_PREFIX, atomic, write_versioned_json
-from lcm_toolkit.inference.manifest import FORMAT_VERSION, HEADER_FIELD, LORA_FILE, MANIFEST_FILE
+from lcm_toolkit.inference.manifest import FORMAT_VERSION, HEADER_FIELD, MANIFEST_FILE
 from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
 from lcm_toolkit.methods.settings import MethodSettings
 from lcm_toolkit.models.denoiser import add_guidance_input
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import factors_of
 from lcm_toolkit.models.networks import grid_spacing, student_schedule
+from lcm_toolkit.models.source import LORA_FILE
 from lcm_toolkit.pipelines.few_step import stock_class
 from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY
 
@@ -52,7 +53,7 @@ class Student:
         return {
             "method": self.settings.method,
             "step": self.step,
-            "teacher": self.family.source.portable_name,
+            "teacher": self.settings.portable(),
             "sampling": self.sampling(),
         }
 

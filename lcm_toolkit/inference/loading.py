@@ -8,13 +8,15 @@ from typing import Any, Literal
 import torch
 
 from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.inference.manifest import LORA_FILE, folder_manifest, lora_manifest, teacher_of
+from lcm_toolkit.inference.manifest import folder_manifest, lora_manifest, teacher_of
 from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
 from lcm_toolkit.models.families import Family, family_of
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.models.source import ModelSource, lora_file_of
+from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.pipelines.few_step import stock_class
 from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY
 from lcm_toolkit.runtime.precision import default_device
+from lcm_toolkit.settings import TeacherSettings
 
 Task = Literal["text-to-image", "image-to-image"]
 LORA_ADAPTER = "student"
@@ -27,27 +29,19 @@ class Located:
     family: Family  # of the pipeline to load: the student itself, or a LoRA's base
     lora: Path | None
     manifest: dict[str, Any]
-    teacher: str | None
+    teacher: TeacherSettings | None
 
 
 def locate(model: str | Path, base: str | Path | None = None) -> Located:
-    file = Path(model).expanduser()
-    source = ModelSource(file.parent if file.is_file() else model)
-    if not file.is_file():
-        if source.is_pipeline:
-            manifest = folder_manifest(source.folder)
-            return Located(family_of(source), None, manifest, teacher_of(source, manifest))
-        files = source.fetch([LORA_FILE]) or source.fetch(["*lora*.safetensors"])
-        files = files or source.fetch(["*.safetensors"])
-        if len(files) != 1:
-            found = "several .safetensors files; name one" if files else "no pipeline and no LoRA"
-            raise ToolkitError(f"{model} holds {found}.")
-        file = files[0]
+    if not Path(model).expanduser().is_file() and (source := ModelSource(model)).is_pipeline:
+        manifest = folder_manifest(source.folder)
+        return Located(family_of(source), None, manifest, teacher_of(source.folder, manifest, base))
+    file = lora_file_of(model)
     manifest = lora_manifest(file)
-    teacher = str(base) if base else teacher_of(source, manifest)
+    teacher = teacher_of(file.parent, manifest, base)
     if teacher is None:
         raise ToolkitError(f"{model} does not name its base model; give it with --base or base=.")
-    return Located(family_of(ModelSource(teacher)), file, manifest, teacher)
+    return Located(family_of(Teacher(teacher)), file, manifest, teacher)
 
 
 def load(

@@ -10,11 +10,10 @@ from safetensors import SafetensorError, safe_open
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.files import read_json, read_versioned_json, unversioned
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.settings import TeacherSettings
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "student.json"
-LORA_FILE = "pytorch_lora_weights.safetensors"
 # A LoRA file repeats the manifest in its header, since it often travels alone.
 HEADER_FIELD = "lcm_toolkit"
 
@@ -32,26 +31,30 @@ def lora_manifest(file: Path) -> dict[str, Any]:
     except SafetensorError as error:
         raise ToolkitError(f"{file} is not a safetensors file: {first_line(error)}.") from error
     if not any("lora" in key for key in keys):
-        raise ToolkitError(f"{file} is not a LoRA; a full student must be a diffusers folder.")
+        raise ToolkitError(f"{file} is not a LoRA; a whole checkpoint must be a diffusers folder.")
     if HEADER_FIELD not in header:
         return {}
     return unversioned(json.loads(header[HEADER_FIELD]), FORMAT_VERSION, file)
 
 
-def card_metadata(source: ModelSource) -> dict[str, Any]:
+def card_metadata(folder: Path) -> dict[str, Any]:
     """The header of a model's card. A missing or malformed one says nothing."""
     try:
-        return metadata_load(source.folder / "README.md") or {}
+        return metadata_load(folder / "README.md") or {}
     except (OSError, ValueError, yaml.YAMLError):
         return {}
 
 
-def teacher_of(source: ModelSource, manifest: dict[str, Any]) -> str | None:
-    """The manifest names a Hub teacher, the run's record a local one, and a card anyone's."""
-    if manifest.get("teacher"):
-        return manifest["teacher"]
-    if manifest and (record := source.folder / "run.json").is_file() and not source.repo_id:
-        return read_json(record)["settings"]["teacher"]
-    named = card_metadata(source).get("base_model")
-    named = named[0] if isinstance(named, list) and named else named
-    return named if isinstance(named, str) else None
+def teacher_of(
+    folder: Path, manifest: dict[str, Any], base: str | Path | None
+) -> TeacherSettings | None:
+    """The manifest names what is on the Hub, the run's record what is local, a card anyone's."""
+    named = card_metadata(folder).get("base_model")
+    values = {"teacher": named[0] if isinstance(named, list) and named else named}
+    values |= manifest.get("teacher", {})
+    if manifest and (record := folder / "run.json").is_file():
+        stored = read_json(record)["settings"]
+        values |= {name: stored.get(name) for name in TeacherSettings.model_fields}
+    if base:
+        values |= {"teacher": base} | ({} if Path(base).is_file() else {"teacher_config": None})
+    return TeacherSettings.parse(values) if values["teacher"] else None

@@ -72,7 +72,7 @@ def resolve(settings: SettingsT, family: Family, earlier: dict[str, Any]) -> Set
 
 
 def _check(settings: MethodSettings, family: Family) -> None:
-    name = family.source.name
+    name = settings.teacher
     if family.has_guidance_input:
         raise ToolkitError(f"{name} is already a distilled LCM; use its teacher instead.")
     if not settings.resolution or settings.resolution % family.resolution_multiple:
@@ -81,6 +81,8 @@ def _check(settings: MethodSettings, family: Family) -> None:
         )
     if not family.reads_text and max(settings.guidance) > 1:
         raise ToolkitError(f"{name} is unconditional, so --guidance does not apply; leave it out.")
+    if settings.negative_prompt and max(settings.guidance) == 1:
+        raise ToolkitError("--negative-prompt has no effect unless --guidance is above 1.")
     if settings.lora_rank and len(set(settings.guidance)) > 1:
         raise ToolkitError(
             "A LoRA has no guidance input: give --guidance one value, or train all weights with "

@@ -114,6 +114,11 @@ class Family:
         return self.downscale * 2 ** (len(self.skeleton.down_blocks) - 1)
 
     @property
+    def bucket_step(self) -> int:
+        """How much the sides of aspect buckets differ; 0 for a model that draws only squares."""
+        return 8 * self.downscale if self.image_components else 0
+
+    @property
     def has_guidance_input(self) -> bool:
         return self.skeleton.config.get("time_cond_proj_dim") is not None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE
@@ -14,6 +14,7 @@ from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import Adapters
+from lcm_toolkit.runtime.sharding import own_slice, shard
 
 # An epsilon network's errors reach its clean estimate times 1 / alpha: at most 15 in Stable
 # Diffusion, but 157 at the end of DDPM's linear schedule.
@@ -46,13 +47,15 @@ class Networks:
     grid_spacing: int
     trainable: dict[str, nn.Parameter]
     # The target's own copies of the trainable weights, if it keeps a moving average.
-    averaged: dict[str, Tensor]
+    averaged: dict[str, nn.Parameter]
     ema_decay: float
 
     def update_target(self) -> None:
         if self.averaged:
             update: Any = get_ema_multi_avg_fn(self.ema_decay)
-            update(list(self.averaged.values()), list(self.trainable.values()), None)
+            update(
+                *(list(map(own_slice, x.values())) for x in (self.averaged, self.trainable)), None
+            )
 
 
 def build_networks(
@@ -64,6 +67,7 @@ def build_networks(
     lora_alpha: float,
     ema_decay: float,
     learns_guidance: bool,
+    sharded: bool,
     seed: int,
 ) -> Networks:
     """Frozen weights are held in `dtype`, trainable ones in fp32."""
@@ -81,14 +85,17 @@ def build_networks(
                 # Even at a fixed guidance: its presence stops stock pipelines guiding again.
                 add_guidance_input(unet).requires_grad_(learns_guidance)
                 student.takes_guidance = learns_guidance
-    for network in (teacher.unet, unet):
-        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    trainable = {name: p for name, p in unet.named_parameters() if p.requires_grad}
-    target, averaged = replace(student), {}
+    target = replace(student)
     if ema_decay:
         target.unet = copy.deepcopy(unet).requires_grad_(False)
-        averaged = {name: target.unet.get_parameter(name).data for name in trainable}
+    for network in dict.fromkeys((teacher.unet, unet, target.unet)):
+        if sharded and network is not teacher.unet:
+            shard(network, device)
+        else:
+            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    trainable = {name: p for name, p in unet.named_parameters() if p.requires_grad}
+    averaged = {name: target.unet.get_parameter(name) for name in trainable if ema_decay}
     spacing = grid_spacing(family.schedule)
     return Networks(
         teacher, student, target, student.schedule, spacing, trainable, averaged, ema_decay

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
@@ -15,9 +16,10 @@ from safetensors import SafetensorError
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.files import read_json
+from lcm_toolkit.settings import BUNDLED
 
-BUNDLED = "bundled"
 BUNDLED_FOLDER = Path(__file__).resolve().parents[1] / "demo" / "teacher"
+LORA_FILE = "pytorch_lora_weights.safetensors"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Where model_index.json may point. Anything else would be a repository's own code.
 LIBRARIES = {
@@ -56,16 +58,6 @@ class ModelSource:
         else:
             raise ToolkitError(f"There is no folder {name}, and it is not a Hub id (owner/name).")
 
-    @property
-    def portable_name(self) -> str | None:
-        """The name that also works on another machine. A local path has none."""
-        return self.name if self.repo_id or self.name == BUNDLED else None
-
-    @property
-    def own_prompts(self) -> Path | None:
-        """The bundled teacher knows few words, so it brings a list of prompts."""
-        return self.folder / "prompts.txt" if self.folder == BUNDLED_FOLDER else None
-
     @cached_property
     def index(self) -> dict[str, Any]:
         if not self.is_pipeline:
@@ -93,11 +85,13 @@ class ModelSource:
         return getattr(import_module(LIBRARIES[library]), name)
 
     def config(self, component: str) -> dict[str, Any]:
-        return read_json(self._folder_of(component) / "config.json")
+        return read_json(self.folder_of(component) / "config.json")
 
     def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
         """Load a model (frozen), a tokenizer or a scheduler."""
-        loader, folder = self.component_class(component), self._folder_of(component)
+        loader, folder = self.component_class(component), self.folder_of(component)
+        if not folder.is_dir():
+            raise ToolkitError(f"{self.name} has no {component} folder.")
         try:
             if not issubclass(loader, torch.nn.Module):
                 return loader.from_pretrained(folder)
@@ -130,7 +124,7 @@ class ModelSource:
         """Changes whenever the weights, config or vocabulary of these components do."""
         parts = []
         for component in components:
-            folder = self._folder_of(component)
+            folder = self.folder_of(component)
             parts.append(digest(sorted([*folder.glob("[!.]*.json"), *folder.glob("merges.txt")])))
             if issubclass(self.component_class(component), torch.nn.Module):
                 parts.append(self.weights_digest(component))
@@ -143,36 +137,57 @@ class ModelSource:
         matches = {file for pattern in patterns for file in self.folder.glob(pattern)}
         return sorted(file for file in matches if not file.name.startswith("."))
 
-    def _folder_of(self, component: str) -> Path:
+    def folder_of(self, component: str) -> Path:
         """Early pixel pipelines keep their U-Net and scheduler at the top level."""
         folder = self.folder / component
         return folder if folder.is_dir() or self.has("vae") else self.folder
 
     def _weights(self, component: str) -> tuple[list[Path], str | None]:
-        inside = self._folder_of(component).relative_to(self.folder)
+        inside = self.folder_of(component).relative_to(self.folder)
         for patterns, variant in WEIGHT_FILES:
             if files := self.fetch([(inside / pattern).as_posix() for pattern in patterns]):
                 return files, variant
         raise ToolkitError(f"{self.name} has no weights for its {component}.")
 
     def _download(self, patterns: Sequence[str]) -> Path:
-        try:
+        with hub_errors(self.name, "model"):
             return Path(
                 snapshot_download(self.name, revision=self._commit, allow_patterns=list(patterns))
             )
-        except GatedRepoError as error:
-            raise ToolkitError(
-                f"{self.name} is gated: accept its terms on the Hub, then run `hf auth login`."
-            ) from error
-        except (RepositoryNotFoundError, HFValidationError) as error:
-            raise ToolkitError(
-                f"{self.name} is neither a folder nor a Hub model that you can read "
-                "(`hf auth login` opens private ones)."
-            ) from error
-        except OSError as error:
-            raise ToolkitError(
-                f"{self.name} is not a folder, and the Hub did not supply it: {first_line(error)}."
-            ) from error
+
+
+@contextmanager
+def hub_errors(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError as error:
+        raise ToolkitError(
+            f"{name} is gated: accept its terms on the Hub, then run `hf auth login`."
+        ) from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise ToolkitError(
+            f"{name} is neither a folder nor a Hub {kind} that you can read "
+            "(`hf auth login` opens private ones)."
+        ) from error
+    except ToolkitError:
+        raise
+    except Exception as error:  # the HTTP client's errors share no base with the Hub's
+        raise ToolkitError(
+            f"{name} is not a folder, and the Hub did not supply it: {first_line(error)}."
+        ) from error
+
+
+def lora_file_of(name: str | Path) -> Path:
+    """The file itself, or the one LoRA in a folder or Hub repository."""
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    source = ModelSource(name)
+    for pattern in (LORA_FILE, "*lora*.safetensors", "*.safetensors"):
+        if files := source.fetch([pattern]):
+            if len(files) > 1:
+                raise ToolkitError(f"{name} holds several .safetensors files; name one.")
+            return files[0]
+    raise ToolkitError(f"{name} holds no pipeline and no LoRA.")
 
 
 def digest(files: Sequence[Path]) -> str:

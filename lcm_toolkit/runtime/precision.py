@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 import psutil
 import torch
 
+from lcm_toolkit.console import plural
 from lcm_toolkit.errors import ToolkitError
 
 DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -47,5 +48,4 @@ def synchronize(device: torch.device) -> None:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    threads = torch.get_num_threads()
-    return f"{threads} CPU thread{'s' if threads > 1 else ''}"
+    return plural(torch.get_num_threads(), "CPU thread")

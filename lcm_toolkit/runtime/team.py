@@ -30,7 +30,7 @@ class Team:
         if self.accelerator.distributed_type not in SUPPORTED:
             raise ToolkitError(
                 f"accelerate is set up for {self.accelerator.distributed_type.value}; "
-                "launch with one process or plain multi-GPU (DDP)."
+                "launch with plain multi-GPU instead, adding --fsdp to shard the student."
             )
         self.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
@@ -43,7 +43,3 @@ class Team:
 
     def leader_says(self, value: T) -> T:
         return self.gather(value)[0]
-
-    def share(self, samples: range) -> range:
-        """This process's part of a global batch."""
-        return samples[self.rank :: self.size]

@@ -63,15 +63,13 @@ class Checkpoints:
                 "away to use the one before."
             ) from error
 
-    def save(self, state: State, parts: dict[str, dict[str, Tensor]], keep: int) -> None:
-        if state.step not in self.steps():
-            self._write(state, parts)
+    def prune(self, keep: int) -> None:
         best = self.best()
         for step in self.steps()[:-keep]:
             if step != best:  # renamed first, so that a half-deleted one is never read
                 remove(self._path(step).rename(self.folder / f"{PARTIAL_PREFIX}{step}"))
 
-    def _write(self, state: State, parts: dict[str, dict[str, Tensor]]) -> None:
+    def save(self, state: State, parts: dict[str, dict[str, Tensor]]) -> None:
         if not all(weight.isfinite().all() for weight in parts["student"].values()):
             raise ToolkitError(
                 f"The student's weights became non-finite by step {state.step} and were not "
@@ -81,7 +79,7 @@ class Checkpoints:
             with atomic(self._path(state.step)) as partial:
                 write_versioned_json(partial / "state.json", FORMAT_VERSION, asdict(state))
                 for part, tensors in parts.items():
-                    plain = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+                    plain = {name: x.contiguous() for name, x in tensors.items()}
                     save_file(plain, partial / f"{part}.safetensors")
         except (OSError, SafetensorError) as error:
             raise ToolkitError(

@@ -35,17 +35,21 @@ class Footprint:
     cache_per_sample: int
 
     @classmethod
-    def of(cls, settings: MethodSettings, family: Family, dtype: torch.dtype) -> "Footprint":
+    def of(
+        cls, settings: MethodSettings, family: Family, dtype: torch.dtype, processes: int
+    ) -> "Footprint":
         frozen = family.skeleton.num_parameters()
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
-        stored_copies = 4 if settings.ema_decay else 3  # weights, two Adam moments, the average
+        moments = 8 if settings.optimizer == "adamw" else 2
+        stored = trained * (4 + moments + (4 if settings.ema_decay else 0))
+        held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
         latent = math.prod(family.latent_shape(settings.resolution))
         # Autocast keeps half-precision copies of trainable weights and some fp32 activations.
         half = dtype != torch.float32
         return cls(
-            weights=frozen * dtype.itemsize + trained * (4 * stored_copies + 4 + 2 * half),
+            weights=frozen * dtype.itemsize + held + trained * 2 * half,
             activations=_saved_activations(family, settings.resolution) * (3 if half else 4),
-            checkpoint=trained * 4 * stored_copies,
+            checkpoint=stored,
             export=4 * (trained if family.loads_lora_files else frozen),
             cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
         )
@@ -74,7 +78,7 @@ class Footprint:
             remedy = (
                 "lower --lora-rank or --resolution, or use --mixed-precision bf16"
                 if settings.lora_rank
-                else "use the method lcm-lora, which trains small adapters instead"
+                else "use the method lcm-lora, or --fsdp on several GPUs"
             )
             raise ToolkitError(
                 f"This run's weights and optimiser need {gibibytes(self.weights)}, which with one "

@@ -8,11 +8,12 @@ from lcm_toolkit.evaluation.report import write_report
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import SHEET_FILE, save_sheet
 from lcm_toolkit.export.card import write_card
+from lcm_toolkit.export.single_file import write_single_file
 from lcm_toolkit.export.student import Student, write_folder, write_lora_file
 from lcm_toolkit.files import visible_entries, write_text
 from lcm_toolkit.methods.settings import METHODS, MethodSettings
 from lcm_toolkit.models.families import Family, family_of
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.settings import ExportSettings
 from lcm_toolkit.training.checkpoints import Checkpoints
 from lcm_toolkit.training.run_folder import RunFolder, as_yaml
@@ -60,17 +61,31 @@ def export_run(request: ExportSettings) -> Path:
         raise ToolkitError(f"{request.output} already holds something; choose a new path.")
 
     settings = METHODS[record.method].parse(record.settings)
-    family = family_of(ModelSource(settings.teacher))
+    family = family_of(Teacher(settings))
     if family.digest() != record.teacher_digest:
         raise ToolkitError(f"The teacher {settings.teacher} has changed since this run.")
     as_lora = request.format == "lora"
     if as_lora and not (settings.lora_rank and family.loads_lora_files):
         raise ToolkitError("Only a LoRA run on an SD or SDXL teacher gives a LoRA; use diffusers.")
     student = Student(settings, family, checkpoints.tensors(step, "student"), step)
-    if as_lora and request.output.suffix == ".safetensors":
+    if request.format == "single-file":
+        write_single_file(student, request.output, _guidance_to_bake(request, student))
+    elif request.guidance:
+        raise ToolkitError("--guidance is only for the single-file format.")
+    elif as_lora and request.output.suffix == ".safetensors":
         write_lora_file(student, request.output)
     else:
         write_folder(student, request.output, as_lora)
         write_card(student, request.output, as_lora, None)
     say(f"Exported step {step} to {request.output}.")
     return request.output
+
+
+def _guidance_to_bake(request: ExportSettings, student: Student) -> float:
+    if not student.family.reads_text or request.output.suffix != ".safetensors":
+        raise ToolkitError("A single file takes an SD or SDXL student and a .safetensors --output.")
+    low, high = student.sampling()["guidance_range"]
+    guidance = request.guidance or student.settings.usual_guidance
+    if not low <= guidance <= high:
+        raise ToolkitError(f"This student knows --guidance {low:g} to {high:g} only.")
+    return guidance

@@ -15,6 +15,7 @@ from torch import Tensor
 from lcm_toolkit.console import progress, say
 from lcm_toolkit.errors import Interrupted, ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
+from lcm_toolkit.evaluation.sheets import save_sheet
 from lcm_toolkit.training.budget import PASSES_PER_SAMPLE, Budget
 from lcm_toolkit.training.checkpoints import QUALITY, Checkpoints, State
 from lcm_toolkit.training.optimiser import learning_rate
@@ -49,6 +50,8 @@ class Loop:
         self.stepper, self.validator, self.checkpoints = stepper, validator, checkpoints
         self.state, self.budget = state, budget
         self.settings, self.team, self.folder = stepper.settings, stepper.team, checkpoints.run
+        # The leader validates and saves alone, unless the others hold slices of the student.
+        self._holds_weights = self.team.leads or self.settings.fsdp
         self._bad_steps: list[str] = []
         self._next_checkpoint = time.monotonic() + MIN_CHECKPOINT_SECONDS
         self._seconds_per_step = 0.0
@@ -125,7 +128,7 @@ class Loop:
     def _stop_if_broken(self, last: bool) -> None:
         never_learned = last and self.state.skipped_steps == self.state.step
         if len(self._bad_steps) >= MAX_BAD_STEPS or never_learned:
-            if not never_learned and self.state.skipped_steps < self.state.step:
+            if self.state.skipped_steps < self.state.step:
                 self._checkpoint()  # skipped steps left the weights as they were
             raise ToolkitError(
                 f"The {self._bad_steps[-1]} gave non-finite values for {len(self._bad_steps)} "
@@ -153,21 +156,30 @@ class Loop:
         return step * rounds // total_steps > previous * rounds // total_steps
 
     def _validate(self, final: bool) -> Comparison | None:
-        if self.validator is None or not self.team.leads:
+        if self.validator is None:
             return None
-        distance, comparison = self.validator.run(self.state.step, final)
-        self._log([{"step": self.state.step, QUALITY: distance}])
-        if distance < self._best or final:
+        step, distance, comparison = self.state.step, math.inf, None
+        if self._holds_weights:
+            distance, comparison = self.validator.run(final)
+        if comparison and self.team.leads:
+            save_sheet(comparison, self.folder.path / "sheets" / f"step-{step:07d}.png")
+        self._log([{"step": step, QUALITY: distance}])
+        if self.team.leader_says(distance < self._best) or final:
             self._best = min(distance, self._best)
             self._checkpoint()
         return comparison
 
     def _checkpoint(self) -> None:
-        if self.team.leads:
-            started = time.monotonic()
-            self.stepper.save(self.checkpoints, self.state)
+        started, state = time.monotonic(), self.state
+        is_new = self.team.leader_says(state.step not in self.checkpoints.steps())
+        parts = self.stepper.tensors() if is_new and self._holds_weights else {}
+        if self.team.leads and is_new:
+            state.loss_scaler = self.stepper.optimiser.scaler.state_dict()
+            self.checkpoints.save(state, parts)
             pause = (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
             self._next_checkpoint = time.monotonic() + max(MIN_CHECKPOINT_SECONDS, pause)
+        if self.team.leads:
+            self.checkpoints.prune(self.settings.keep_checkpoints)
 
     def _log(self, rows: list[dict[str, Any]]) -> None:
         if self.team.leads:

@@ -1,8 +1,11 @@
-"""Fused AdamW with clipping, loss scaling and the skipping of bad steps, all on the device."""
+"""AdamW with clipping, loss scaling and the skipping of bad steps."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
 from lcm_toolkit.settings import TrainSettings
 
 
@@ -14,41 +17,88 @@ def learning_rate(settings: TrainSettings, step: int, total_steps: int) -> float
 
 
 class Optimiser:
+    """Fused, so that nothing waits for the device."""
+
     def __init__(
         self, parameters: dict[str, nn.Parameter], settings: TrainSettings, dtype: torch.dtype
     ) -> None:
         self.parameters, self.max_grad_norm = parameters, settings.max_grad_norm
-        self.adam = torch.optim.AdamW(
-            parameters.values(), weight_decay=settings.weight_decay, fused=True
-        )
-        device = next(iter(parameters.values())).device
-        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self.slices = {name: own_slice(p) if is_sharded(p) else p for name, p in parameters.items()}
+        self.adam = self._create(list(self.slices.values()), settings.weight_decay)
+        first = next(iter(parameters.values()))
+        self.sharded = is_sharded(first)
+        self.scaler = torch.amp.GradScaler(first.device.type, enabled=dtype == torch.float16)
+
+    def _create(self, weights: list[Tensor], weight_decay: float) -> Any:
+        return torch.optim.AdamW(weights, weight_decay=weight_decay, fused=True)
 
     def step(self, rate: float) -> Tensor:
         """Apply the accumulated gradients unless they are non-finite, and return their norm."""
+        if self.sharded:
+            for name, parameter in self.parameters.items():
+                self.slices[name].grad = (
+                    None if parameter.grad is None else own_slice(parameter.grad)
+                )
         self.scaler.unscale_(self.adam)
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        gradients = [p.grad for p in self.slices.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
+        if self.sharded:
+            torch.distributed.all_reduce(norm.square_())
+            norm.sqrt_()
         self.adam.param_groups[0]["lr"] = rate
-        # A fused optimiser divides by `grad_scale` and obeys `found_inf` inside its kernel.
-        self.adam.grad_scale = (norm / self.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
-        self.adam.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        self.scaler.step(self.adam)
+        self._update(norm)
         self.scaler.update()
-        self.adam.zero_grad()
+        self.forget_gradients()
         return norm
+
+    def _update(self, norm: Tensor) -> None:
+        # A fused optimiser divides by `grad_scale` and obeys `found_inf` inside its kernel.
+        self.adam.grad_scale = (norm / self.max_grad_norm).clamp(min=1)
+        self.adam.found_inf = (~norm.isfinite()).float()
+        self.scaler.step(self.adam)
+
+    def forget_gradients(self) -> None:
+        for weight in (*self.parameters.values(), *self.slices.values()):
+            weight.grad = None
 
     def moments(self) -> dict[str, Tensor]:
         return {
-            f"{name}/{kind}": value
-            for name, parameter in self.parameters.items()
-            for kind, value in self.adam.state.get(parameter, {}).items()
+            f"{name}/{kind}": gathered(torch.as_tensor(value), self.parameters[name])
+            for name, part in self.slices.items()
+            for kind, value in self.adam.state.get(part, {}).items()
         }
 
     def load_moments(self, moments: dict[str, Tensor]) -> None:
         for key, value in moments.items():
             name, kind = key.split("/")
-            parameter = self.parameters[name]
-            # The fused kernel needs each moment in its parameter's memory layout.
-            like = parameter.new_empty(()) if kind == "step" else torch.empty_like(parameter)
-            self.adam.state[parameter][kind] = like.copy_(value)
+            part = self.slices[name]
+            self.adam.state[part][kind] = self._placed(sliced(value, self.parameters[name]), part)
+
+    def _placed(self, value: Tensor, weight: Tensor) -> Any:
+        """The fused kernel needs each moment in its weight's memory layout."""
+        return (torch.empty_like(weight) if value.ndim else weight.new_empty(())).copy_(value)
+
+
+class EightBitOptimiser(Optimiser):
+    """bitsandbytes' AdamW: a quarter of the state, at the price of waiting for the device."""
+
+    def _create(self, weights: list[Tensor], weight_decay: float) -> Any:
+        from bitsandbytes.optim import AdamW8bit
+
+        for weight in weights:  # as it would at its first step, which a resumed run must match
+            weight.data = weight.data.contiguous()
+        return AdamW8bit(weights, weight_decay=weight_decay)
+
+    def _update(self, norm: Tensor) -> None:
+        if norm.isfinite():
+            nn.utils.clip_grads_with_norm_(self.slices.values(), self.max_grad_norm, norm)
+            self.adam.step()
+
+    def moments(self) -> dict[str, Tensor]:
+        return {key: x.clone() for key, x in super().moments().items()}  # they share lookup tables
+
+    def _placed(self, value: Tensor, weight: Tensor) -> Any:
+        return value.to(weight.device, copy=True) if value.ndim else int(value)
+
+
+OPTIMISERS = {"adamw": Optimiser, "adamw-8bit": EightBitOptimiser}

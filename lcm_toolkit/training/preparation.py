@@ -1,12 +1,12 @@
 """Encoding or drawing as many samples as the run will use, shared among its processes."""
 
+import itertools
 import math
 from collections.abc import Callable
 
-from lcm_toolkit.console import gibibytes, progress, say
+from lcm_toolkit.console import gibibytes, plural, progress, say
 from lcm_toolkit.data.encoding import Encoded, Encoder
-from lcm_toolkit.data.sources import Dataset
-from lcm_toolkit.diffusion.randomness import permutation
+from lcm_toolkit.data.examples import Dataset, Example
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.settings import TrainSettings
@@ -21,7 +21,8 @@ LISTED_SKIPS = 10
 def samples_wanted(settings: TrainSettings, dataset: Dataset, samples_used: int) -> int:
     if not dataset.has_images:
         return settings.max_samples or math.ceil(samples_used / DRAWN_REUSE)
-    return min(samples_used, len(dataset.examples), settings.max_samples or samples_used)
+    available = samples_used if dataset.rest else len(dataset.examples)
+    return min(samples_used, available, settings.max_samples or samples_used)
 
 
 def chunk_size(resolution: int) -> int:
@@ -37,32 +38,34 @@ def prepare(
     wanted: int,
     out_of_time: Callable[[], bool],
 ) -> Encoded:
-    order = permutation(len(dataset.examples), settings.seed, epoch=0)
-    available = len(order) if dataset.has_images else wanted
+    examples = dataset.shuffled(settings.seed)
+    examples = examples if dataset.has_images else itertools.cycle(examples)
     size = chunk_size(settings.resolution)
 
-    def encode(positions: range) -> Encoded:
-        examples = [dataset.examples[order[position % len(order)]] for position in positions]
-        captions = [example.text() for example in examples]
+    def encode(chunk: list[Example], first: int) -> Encoded:
         if dataset.has_images:
-            return encoder.encode_images([e.image for e in examples if e.image], captions)
-        return encoder.draw_images(
-            captions, positions, settings.seed, settings.usual_guidance, settings.draw_steps
-        )
+            return encoder.encode_images(chunk)
+        numbers = range(first, first + len(chunk))
+        return encoder.draw_images([example.text() for example in chunk], numbers, settings)
 
-    total, position, late = Encoded(skipped=dict(dataset.skipped)), 0, False
+    total, position, late = Encoded(), 0, False
     with progress("Encoding" if dataset.has_images else "Drawing", wanted, unit="image") as bar:
-        while position < available and len(total.samples) < wanted and not (late and total.samples):
-            end = min(available, position + min(size * team.size, wanted - len(total.samples)))
-            mine = range(position, end)[team.rank * size : (team.rank + 1) * size]
-            for part, part_late in team.gather((encode(mine), out_of_time())):
+        while not (late and total.samples):
+            count = min(size * team.size, wanted - len(total.samples))
+            if not (taken := list(itertools.islice(examples, count))):
+                break
+            start = team.rank * size
+            mine = encode(taken[start : start + size], position + start)
+            for part, part_late in team.gather((mine, out_of_time())):
                 total.samples += part.samples
+                total.repeats += part.repeats
                 total.skipped |= part.skipped
                 total.cut_captions += part.cut_captions
                 late |= part_late
             bar.update(len(total.samples) - bar.n)
-            position = end
+            position += len(taken)
         bar.total = bar.n
+    total.skipped |= dataset.skipped
     _summarise(total, dataset, encoder)
     return total
 
@@ -71,14 +74,19 @@ def _summarise(total: Encoded, dataset: Dataset, encoder: Encoder) -> None:
     skipped = [f"{name} ({reason})" for name, reason in sorted(total.skipped.items())]
     if not total.samples:
         raise ToolkitError(f"--data holds no usable image; the first is {skipped[0]}.")
-    origin = f"of {len(dataset.examples):,} images" if dataset.has_images else "drawn images"
-    keys = {key for sample in total.samples for key in sample if key}
+    listed = f"{len(dataset.examples):,}{' or more' if dataset.rest else ''}"
+    origin = f"of {listed} images" if dataset.has_images else "drawn images"
+    keys = {key for sample in total.samples for key in (sample.latent, sample.text) if key}
     say(
         f"Training on {len(total.samples):,} {origin}; {gibibytes(encoder.cache.size_of(keys))} "
         f"cached in {encoder.cache.folder}."
     )
+    if len(shapes := {sample.shape for sample in total.samples}) > 1:
+        say(f"They fall into {len(shapes)} aspect buckets.")
+    if len(set(total.repeats)) > 1:
+        say(f"kohya folder names repeat them {min(total.repeats)} to {max(total.repeats)} times.")
     if total.cut_captions:
-        say(f"{total.cut_captions:,} captions were cut at the text encoder's token limit.")
+        say(f"The text encoder's token limit cuts {plural(total.cut_captions, 'caption')}.")
     for line in skipped[:LISTED_SKIPS]:
         say(f"Skipped {line}.")
     if len(skipped) > LISTED_SKIPS:

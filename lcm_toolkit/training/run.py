@@ -4,6 +4,7 @@ import gc
 import os
 import pkgutil
 from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from lcm_toolkit.console import gibibytes, say
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.data.encoding import Encoder
-from lcm_toolkit.data.sources import Dataset, read_dataset
+from lcm_toolkit.data.examples import Dataset
+from lcm_toolkit.data.sources import default_prompts, read_dataset
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.export.hub import push, reserve_repository
@@ -23,7 +25,7 @@ from lcm_toolkit.methods.defaults import resolve, size_of
 from lcm_toolkit.methods.settings import MethodSettings, training_settings
 from lcm_toolkit.models.families import Family, family_of
 from lcm_toolkit.models.networks import build_networks, student_schedule
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.attention import set_attention
 from lcm_toolkit.runtime.precision import DTYPES, device_memory, device_name, training_precision
 from lcm_toolkit.runtime.team import Team
@@ -63,7 +65,7 @@ class Run:
         self.checkpoints = Checkpoints(self.folder)
         self.given = sorted(requested.model_fields_set)
         earlier = None if requested.dry_run else self._earlier_run()
-        self.family: Family = family_of(ModelSource(requested.teacher))
+        self.family: Family = family_of(Teacher(requested))
         self.team = Team(requested.report_to, str(requested.output / "logs"))
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also its default
@@ -76,15 +78,12 @@ class Run:
         settings = resolve(
             requested, self.family, earlier.defaults() if earlier and same_method else {}
         )
-        self.settings = settings.model_copy(
-            update={"teacher": self.family.source.name, "mixed_precision": precision}
-        )
+        self.settings = settings.model_copy(update={"mixed_precision": precision})
         self.method_class: type[Method] = pkgutil.resolve_name(settings.implementation)
         self.method_class.check(settings, student_schedule(self.family, settings.lora_rank > 0))
-        if settings.batch_size < self.team.size:
-            raise ToolkitError(f"--batch-size must be at least the {self.team.size} processes.")
+        _check_setup(self.settings, self.team)
 
-        self.footprint = Footprint.of(settings, self.family, self.dtype)
+        self.footprint = Footprint.of(settings, self.family, self.dtype, self.team.size)
         sharers = self.team.size if self.team.device.type == "cpu" else 1
         self.memory = device_memory(self.team.device) // sharers
         self.layout = self.footprint.layout(settings, self.memory, self.team.size)
@@ -95,8 +94,7 @@ class Run:
         checkpointing = "with" if layout.gradient_checkpointing else "without"
         return (
             f"{as_yaml(settings)}"
-            f"# model: {self.family.name}, {size_of(self.family)}, "
-            f"{self.family.schedule.prediction_type}\n"
+            f"# teacher: {self._teacher_summary()}\n"
             f"# estimated memory: {gibibytes(footprint.peak(layout))} of {gibibytes(self.memory)} "
             f"({gibibytes(footprint.weights)} weights and optimiser; {layout.device_batch_size} "
             f"samples per pass, {checkpointing} gradient checkpointing)\n"
@@ -104,10 +102,18 @@ class Run:
             f"{gibibytes(1000 * footprint.cache_per_sample)} of cache per 1,000 images"
         )
 
+    def _teacher_summary(self) -> str:
+        schedule = self.family.schedule
+        zero_snr = ", zero terminal SNR" if schedule.config["rescale_betas_zero_snr"] else ""
+        return f"{size_of(self.family)} {self.family.name}, {schedule.prediction_type}{zero_snr}"
+
     def execute(self) -> None:
         settings, source = self.settings, self.family.source
         self.footprint.check_fits(settings, self.memory)
-        dataset = read_dataset(settings.data or source.own_prompts, self.family.reads_text)
+        reads_text = self.family.reads_text
+        data = settings.data or (default_prompts(source) if reads_text else None)
+        dataset = read_dataset(data, reads_text, settings.seed)
+        source.fingerprint(*self.family.image_components)  # a missing VAE must show now, not later
         if settings.push_to_hub and self.team.leads:
             repo_id = reserve_repository(settings.push_to_hub, settings.hub_public)
             self.settings = settings = settings.model_copy(update={"push_to_hub": repo_id})
@@ -162,6 +168,7 @@ class Run:
             lora_alpha=settings.lora_alpha,
             ema_decay=settings.ema_decay,
             learns_guidance=len(set(settings.guidance)) > 1,
+            sharded=settings.fsdp,
             seed=settings.seed,
         )
         for denoiser in (networks.teacher, networks.student, networks.target):
@@ -179,7 +186,8 @@ class Run:
             write_text(settings.output / "config.yaml", as_yaml(settings))
         say(
             f"{'Resuming at step ' + str(state.step) if steps else 'Starting'}: {settings.method} "
-            f"on {device_name(team.device)}, {self.layout.device_batch_size} samples per pass."
+            f"of a {self._teacher_summary()} teacher, on {device_name(team.device)}, "
+            f"{self.layout.device_batch_size} samples per pass."
         )
         budget = Budget(settings, state.seconds)
         batches, validator, total_steps = self._prepare(method, dataset, state, budget)
@@ -201,8 +209,9 @@ class Run:
         self, method: Method, dataset: Dataset, state: State, budget: Budget
     ) -> tuple[Batches, Validator | None, int]:
         settings, team, teacher = self.settings, self.team, method.networks.teacher
-        encoder = Encoder(teacher, self.cache, settings.resolution)
-        teacher.unconditional = encoder.unconditional()
+        bucket_step = self.family.bucket_step if settings.aspect_buckets else 0
+        encoder = Encoder(teacher, self.cache, settings.resolution, bucket_step)
+        teacher.unconditional = encoder.unconditional(settings.negative_prompt)
         total_steps = settings.max_steps or 0
         if settings.max_minutes:
             size = self.layout.device_batch_size
@@ -245,7 +254,7 @@ class Run:
             Validator(settings, method.networks, dataset, encoder, allowance) if validates else None
         )
         return (
-            Batches(encoded.samples, self.cache, settings.seed, team.device),
+            Batches(encoded.epoch(), self.cache, settings.seed, settings.batch_size, team.device),
             validator,
             total_steps,
         )
@@ -262,6 +271,18 @@ class Run:
                     f"This run needs {gibibytes(size)} in {path}, which has "
                     f"{gibibytes(free_space(path))} free; make room or choose another {name}."
                 )
+
+
+def _check_setup(settings: MethodSettings, team: Team) -> None:
+    eight_bit = settings.optimizer == "adamw-8bit"
+    if settings.batch_size < team.size:
+        raise ToolkitError(f"--batch-size must be at least the {team.size} processes.")
+    if eight_bit and not find_spec("bitsandbytes"):
+        raise ToolkitError("8-bit Adam needs bitsandbytes; install the 8bit extra.")
+    if settings.fsdp and (team.size == 1 or settings.lora_rank):
+        raise ToolkitError("--fsdp shards a full student over several processes; leave it out.")
+    if settings.fsdp and (eight_bit or settings.mixed_precision == "fp16"):
+        raise ToolkitError("--fsdp works with plain AdamW, in bf16 or fp32.")
 
 
 def _release_memory() -> None:

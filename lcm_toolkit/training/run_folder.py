@@ -29,7 +29,7 @@ FORMAT_VERSION = 1
 ADJUSTABLE = {
     *("output", "max_steps", "max_minutes", "cache_dir", "mixed_precision", "device_batch_size"),
     *("gradient_checkpointing", "attention", "checkpoint_every", "keep_checkpoints"),
-    *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run"),
+    *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run", "fsdp"),
 }
 
 
@@ -55,7 +55,9 @@ class RunRecord:
     def check_continued_by(self, new: "RunRecord") -> None:
         changed = [
             f"{flag(name)} was {self.settings[name]}"
-            for name in sorted(self.settings.keys() - ADJUSTABLE - {"teacher", "data"})
+            for name in sorted(
+                self.settings.keys() - ADJUSTABLE - {"teacher", "teacher_config", "data"}
+            )
             if self.settings[name] != new.settings.get(name)
         ]
         if self.teacher_digest != new.teacher_digest:

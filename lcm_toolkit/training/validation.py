@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from lcm_toolkit.data.encoding import Encoder, draw
+from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.data.images import to_images
-from lcm_toolkit.data.sources import Dataset
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, permutation
 from lcm_toolkit.diffusion.samplers import jump_and_renoise, lcm_scheduler
 from lcm_toolkit.evaluation.distances import patch_distance, patches
 from lcm_toolkit.evaluation.results import Comparison, Role, Row
-from lcm_toolkit.evaluation.sheets import COLUMNS, save_sheet
+from lcm_toolkit.evaluation.sheets import COLUMNS
 from lcm_toolkit.methods.settings import MethodSettings
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.denoiser import Denoiser
@@ -57,7 +57,7 @@ class Validator:
     ) -> None:
         self.settings, self.networks, self.device = settings, networks, encoder.device
         self.rounds, self.final_passes = allowance.rounds, allowance.final_passes
-        # Copied before any DDP wrapping, since one process validates alone.
+        # Copied before any DDP wrapping, since one process may validate alone.
         self.student = replace(networks.student)
         # Training takes its examples from the front of this order.
         order = permutation(len(dataset.examples), settings.seed, epoch=0)[::-1]
@@ -76,7 +76,7 @@ class Validator:
             for chunk in self.chunks
         ]
 
-    def run(self, step: int, final: bool) -> tuple[float, Comparison]:
+    def run(self, final: bool) -> tuple[float, Comparison]:
         """Return the 4-step student's distance to the teacher's samples, and all rows."""
         results = [self._reference]
         for steps in STEPS:
@@ -98,7 +98,6 @@ class Validator:
             timing=f"U-Net only, per image in a batch, on {device_name(self.device)}",
             guidance_scale=self._guidance_scale(),
         )
-        save_sheet(comparison, self.settings.output / "sheets" / f"step-{step:07d}.png")
         return next(row.scores[QUALITY] for row in rows if row.role == "student"), comparison
 
     def _guidance_scale(self) -> float | None:
