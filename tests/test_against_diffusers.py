@@ -24,7 +24,12 @@ def shake(tensors, seed):
 
 @pytest.mark.parametrize("family", ["sd", "sd-v", "sdxl"])
 @pytest.mark.parametrize("method_name", ["lcm-lora", "lcm"])
-def test_loss_and_gradients(quick, teachers, tmp_path, method_name, family):
+@pytest.mark.parametrize("large_layers", [False, True], ids=["plain layers", "as if large"])
+def test_loss_and_gradients(
+    quick, teachers, tmp_path, monkeypatch, method_name, family, large_layers
+):
+    if large_layers:
+        monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
     is_lora = method_name == "lcm-lora"
     lora = {"lora_rank": 4, "lora_alpha": 6} if is_lora else {}
     method, encoder = build(method_name, **quick(tmp_path, family, skip_steps=20, **lora))

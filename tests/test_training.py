@@ -5,8 +5,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
 import weakref
 
@@ -18,7 +16,6 @@ from support import (
     ROOT,
     assert_same_to_rounding,
     assert_same_weights,
-    environment,
     flags,
     last_checkpoint,
     python,
@@ -27,6 +24,7 @@ from support import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks import kills
 from lcm_toolkit import ToolkitError, train
 from lcm_toolkit.errors import Interrupted
 from lcm_toolkit.files import read_json_lines
@@ -72,20 +70,11 @@ def test_a_signal_saves_and_resuming_is_exact(
     assert losses(whole) == losses(parts)
 
 
-def test_sigkill_inside_a_checkpoint_write_loses_nothing(quick, tmp_path):
-    settings = quick(tmp_path / "killed", max_steps=12, checkpoint_every=1, keep_checkpoints=1)
-    command = [sys.executable, "-m", "lcm_toolkit", "train", "lcm", *flags(settings)]
-    folder = tmp_path / "killed" / "checkpoints"
-    with subprocess.Popen(command, env=environment(), stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (
-            any(folder.glob("step-*")) and any(folder.glob(".partial-*"))
-        ):
-            time.sleep(0.001)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    whole = train("lcm", **settings | {"output": tmp_path / "whole"})
-    assert_same_weights(whole, train("lcm", **settings))
-    assert [path.name for path in folder.iterdir()] == ["step-0000012"]
+def test_sigkill_inside_a_checkpoint_write_loses_nothing(teachers, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    identical, _ = kills.survives(teachers["sd"], tmp_path, kills=1)
+    assert identical
+    assert [path.name for path in tmp_path.glob("killed/checkpoints/*")] == ["step-0000012"]
 
 
 @pytest.mark.parametrize("method", METHODS)

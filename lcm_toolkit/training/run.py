@@ -27,6 +27,7 @@ from lcm_toolkit.models.families import Family, family_of
 from lcm_toolkit.models.networks import build_networks, student_schedule
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.attention import set_attention
+from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
 from lcm_toolkit.runtime.precision import DTYPES, device_memory, device_name, training_precision
 from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training import preparation
@@ -173,6 +174,8 @@ class Run:
         )
         for denoiser in (networks.teacher, networks.student, networks.target):
             set_attention(denoiser.unet, settings.attention, device, self.dtype)
+            if device.type == "cpu" and self.dtype == torch.float32 and not settings.fsdp:
+                use_cpu_kernels(denoiser.unet)
         return self.method_class(settings, networks)
 
     def _train(self, dataset: Dataset, record: RunRecord) -> Comparison | None:
