@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.methods.settings import training_settings
-from lcm_toolkit.training.run import Run
+from lcm_toolkit.training.plan import Plan
 
 ROOT = Path(__file__).parent.parent
 REAL_ARCHITECTURES = ROOT.parent / "shared" / "architectures"
@@ -27,10 +27,10 @@ def seeded(seed=0):
 
 def build(method, **settings):
     """The method as a run would set it up, and its encoder."""
-    run = Run(training_settings(method, **settings))
-    built = run.build_method()
-    encoder = Encoder(built.networks.teacher, Cache(None), run.settings.resolution)
-    built.networks.teacher.unconditional = encoder.unconditional(run.settings.negative_prompt)
+    plan = Plan(training_settings(method, **settings))
+    built = plan.build_method()
+    encoder = Encoder(built.networks.teacher, Cache(None), plan.settings.resolution)
+    built.networks.teacher.unconditional = encoder.unconditional(plan.settings.negative_prompt)
     return built, encoder
 
 

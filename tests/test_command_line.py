@@ -15,7 +15,7 @@ from benchmarks.random_models import ARCHITECTURES
 from lcm_toolkit.cli import main
 from lcm_toolkit.diffusion.randomness import Randomness, Stream
 from lcm_toolkit.methods.settings import training_settings
-from lcm_toolkit.training.run import Run
+from lcm_toolkit.training.plan import Plan
 
 
 @pytest.fixture(scope="module")
@@ -150,16 +150,16 @@ def test_impossible_requests_end_in_one_sentence(
 
 
 def test_full_sdxl_on_24_gb_is_sent_to_lcm_lora(configs, quick, tmp_path, monkeypatch):
-    monkeypatch.setattr("lcm_toolkit.training.run.device_memory", lambda device: 24 * 2**30)
+    monkeypatch.setattr("lcm_toolkit.training.plan.device_memory", lambda device: 24 * 2**30)
     settings = quick(tmp_path / "run", teacher=configs / "sdxl", mixed_precision="bf16")
     assert "lcm-lora" in refusal("train", "lcm", *flags(settings))
     recipe = ROOT / "train" / "recipes" / "sdxl_lora_24gb.yaml"
-    fitting = Run(training_settings("lcm-lora", recipe, **settings))
+    fitting = Plan(training_settings("lcm-lora", recipe, **settings))
     assert fitting.footprint.peak(fitting.layout) < 0.85 * 24 * 2**30
 
 
 def test_a_disk_that_cannot_hold_the_run_is_refused(quick, tmp_path, monkeypatch):
-    monkeypatch.setattr("lcm_toolkit.training.run.free_space", lambda path: 100_000)
+    monkeypatch.setattr("lcm_toolkit.training.plan.free_space", lambda path: 100_000)
     assert "choose another --output" in refusal("train", "lcm", *flags(quick(tmp_path)))
 
 
@@ -169,7 +169,7 @@ def test_a_disk_that_cannot_hold_the_run_is_refused(quick, tmp_path, monkeypatch
 def test_estimates_are_near_the_real_sizes(quick, students, tmp_path, method_name, family):
     config = students(method_name, family) / "config.yaml"
     settings = {"config": config, "output": tmp_path, "resolution": 128}
-    footprint = Run(training_settings(method_name, **settings)).footprint
+    footprint = Plan(training_settings(method_name, **settings)).footprint
     stored = sum(f.stat().st_size for f in config.parent.glob("checkpoints/*/*.safetensors"))
     assert footprint.checkpoint == pytest.approx(stored, rel=0.4)
 

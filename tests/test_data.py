@@ -199,8 +199,11 @@ def test_the_cache_is_never_stale(quick, teachers, images, tmp_path, edit, chang
 
 
 def test_an_interrupted_cache_build_continues_to_the_same_weights(quick, tmp_path, monkeypatch):
-    whole = train("lcm-lora", **quick(tmp_path / "a", max_samples=40, cache_dir=tmp_path / "ca"))
-    settings = quick(tmp_path / "b", max_samples=40, cache_dir=tmp_path / "cb")
+    whole = train(
+        "lcm-lora",
+        **quick(tmp_path / "a", max_samples=40, batch_size=16, cache_dir=tmp_path / "ca"),
+    )
+    settings = quick(tmp_path / "b", max_samples=40, batch_size=16, cache_dir=tmp_path / "cb")
     store = Cache.__setitem__
 
     def until_full(self, key, tensors):

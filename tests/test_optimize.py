@@ -6,6 +6,7 @@ These run on CUDA where there is a GPU, and so cover the graphs there.
 import warnings
 from types import SimpleNamespace
 
+import accelerate
 import pytest
 import torch
 from diffusers import (
@@ -274,3 +275,6 @@ def test_requests_that_cannot_work_say_why(students):
         optimize(load(students("lcm", "pixel")))
     with pytest.raises(ValueError, match="divisible by 8"):
         optimize(pipe)(PROMPT, height=12, width=12)
+    accelerate.cpu_offload(pipe.text_encoder, "cpu")
+    with pytest.raises(ToolkitError, match="offloaded"):
+        optimize(pipe)(PROMPT)

@@ -111,7 +111,10 @@ def _walk(folder: Path) -> Iterator[tuple[str, Path]]:
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         place = Path(parent)
-        if place.resolve() in seen or "run.json" in names:  # a run's sheets are not data
+        is_a_run = place != folder and {"run.json", "config.yaml"} <= set(
+            names
+        )  # its sheets are not data
+        if place.resolve() in seen or is_a_run:
             folders.clear()
             continue
         seen.add(place.resolve())

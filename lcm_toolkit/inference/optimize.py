@@ -142,7 +142,7 @@ class Optimized:
 
 def _is_offloaded(component: Any) -> bool:
     """Both offloading and `device_map` work by wrapping a model's forward."""
-    return isinstance(component, torch.nn.Module) and hasattr(component, "_hf_hook")
+    return isinstance(component, torch.nn.Module) and "forward" in vars(component)
 
 
 @contextmanager

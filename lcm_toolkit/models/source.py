@@ -102,6 +102,7 @@ class ModelSource:
                 variant=variant,
                 use_safetensors=files[0].suffix == ".safetensors",
                 output_loading_info=True,
+                disable_mmap=True,  # a mapped file would stay in memory beside rearranged weights
             )
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise ToolkitError(

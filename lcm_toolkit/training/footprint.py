@@ -60,7 +60,10 @@ class Footprint:
 
     def run_folder(self, settings: MethodSettings) -> int:
         """At its fullest: the kept checkpoints, the best one, and one being written."""
-        return self.checkpoint * (settings.keep_checkpoints + 2) + self.export
+        count = settings.keep_checkpoints + 2
+        if settings.max_steps and settings.checkpoint_every:
+            count = min(count, math.ceil(settings.max_steps / settings.checkpoint_every) + 2)
+        return self.checkpoint * count + self.export
 
     def layout(self, settings: MethodSettings, memory: int, processes: int) -> Layout:
         """The fastest layout that fits, as far as the settings leave it open."""

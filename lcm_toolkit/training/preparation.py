@@ -20,7 +20,7 @@ LISTED_SKIPS = 10
 
 def samples_wanted(settings: TrainSettings, dataset: Dataset, samples_used: int) -> int:
     if not dataset.has_images:
-        return settings.max_samples or math.ceil(samples_used / DRAWN_REUSE)
+        return min(samples_used, settings.max_samples or math.ceil(samples_used / DRAWN_REUSE))
     available = samples_used if dataset.rest else len(dataset.examples)
     return min(samples_used, available, settings.max_samples or samples_used)
 

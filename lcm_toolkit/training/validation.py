@@ -27,6 +27,7 @@ from lcm_toolkit.training.checkpoints import QUALITY
 from lcm_toolkit.training.preparation import chunk_size
 
 STEPS = (4, 2, 1)
+ROLES = ("teacher", "undistilled", "student")
 TIME_SHARE = 0.07
 MIN_SAMPLES, MAX_SAMPLES, MAX_ROUNDS = 4, 256, 8
 PASSES_PER_DECODE = 3
@@ -85,7 +86,7 @@ class Validator:
             results.append(
                 self._few_steps("student", self.student, steps, final or steps == STEPS[0])
             )
-        results.sort(key=lambda result: ("teacher", "undistilled", "student").index(result[0].role))
+        results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
         autoencoder = Autoencoder(self.student.family, self.device)
         for row, latents in results:
             row.pictures = row.pictures or to_images(autoencoder.decode(latents[:COLUMNS]))
@@ -98,7 +99,7 @@ class Validator:
             timing=f"U-Net only, per image in a batch, on {device_name(self.device)}",
             guidance_scale=self._guidance_scale(),
         )
-        return next(row.scores[QUALITY] for row in rows if row.role == "student"), comparison
+        return rows[-1].scores[QUALITY], comparison
 
     def _guidance_scale(self) -> float | None:
         if not self.student.family.reads_text:
