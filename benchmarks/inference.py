@@ -28,7 +28,7 @@ from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import BUNDLED
 
-DTYPE = torch.float16 if DEVICE.type == "cuda" else torch.float32
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 CONTENDERS = ("stock", "compiled", "ours", "ours-again", "ours-uncompiled", "ours-tiny-decoder")
 SECONDS_PER_CASE, MIN_CALLS = 2.0, 3
 

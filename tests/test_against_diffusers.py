@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
-from support import PROMPTS, build, seeded
+from support import PROMPTS, build, last_checkpoint, seeded
 
 from benchmarks.plain_lcm import add_lora, plain_loss, unet_inputs
+from lcm_toolkit import train
 from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.models.denoiser import guidance_features
 from lcm_toolkit.training.optimiser import Optimiser
 
 FRAMING = torch.tensor([[24.0, 40, 0, 5, 16, 16]]).expand(4, -1)
@@ -31,7 +33,7 @@ def test_loss_and_gradients(
     if large_layers:
         monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
     is_lora = method_name == "lcm-lora"
-    lora = {"lora_rank": 4, "lora_alpha": 6} if is_lora else {}
+    lora = {"lora_rank": 4, "lora_alpha": 6} if is_lora else {"guidance_boost": 1}
     method, encoder = build(method_name, **quick(tmp_path, family, skip_steps=20, **lora))
     networks = method.networks
     shake(networks.trainable.values(), 1)
@@ -94,7 +96,9 @@ def test_target_is_the_moving_average(quick, tmp_path):
 
 
 def test_optimiser_is_clipped_adamw_that_skips_non_finite_steps(quick, tmp_path):
-    method = build("lcm", **quick(tmp_path, weight_decay=0.1, max_grad_norm=0.5))[0]
+    method = build("lcm", **quick(tmp_path, weight_decay=0.1, max_grad_norm=0.5, guidance_boost=1))[
+        0
+    ]
     ours = method.networks.trainable
     plain = [p.detach().contiguous().clone().requires_grad_() for p in ours.values()]
     optimiser = Optimiser(ours, method.settings, torch.float32)
@@ -120,3 +124,12 @@ def test_latents_are_the_stock_vaes_in_fp32_even_under_fp16(quick, teachers, tmp
     mean, spread = autoencoder.encode(pixels)
     torch.testing.assert_close((mean, spread), (posterior.mean * scale, posterior.std * scale))
     torch.testing.assert_close(autoencoder.decode(mean), vae.decode(posterior.mean).sample)
+
+
+def test_a_boosted_guidance_input_learns_faster_and_only_from_smooth_features(quick, tmp_path):
+    run = train("lcm", **quick(tmp_path, max_steps=1, learning_rate=1e-3, guidance=[1, 5]))
+    moved = last_checkpoint(run)["time_embedding.cond_proj.weight"].abs().amax(0)
+    assert moved.max().item() == pytest.approx(30 * 1e-3, rel=1e-3)  # Adam's first step is its rate
+    features = guidance_features(torch.linspace(1, 5, 50))[:, moved > 0]
+    assert features.shape[1] == 64
+    assert features.diff(dim=0).abs().max() < 0.1

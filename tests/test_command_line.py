@@ -54,7 +54,7 @@ def test_sd_sized_defaults_are_the_published_ones(configs, capsys, tmp_path, tea
         "weight_decay": 0,
         "batch_size": 12,
     }
-    shared |= {"resolution": resolution, "learning_rate_decay": "constant"}
+    shared |= {"resolution": resolution, "learning_rate_decay": "constant", "guidance_boost": 1}
     published = {
         "lcm-lora": {
             "learning_rate": 1e-4,

@@ -199,7 +199,9 @@ def test_the_alternatives_are_scored_at_equal_cost(student, students, scoring):
         expected = pipe(
             result.prompts[1], num_inference_steps=2, generator=trial.generator(1, False)
         )
-        assert rows[name, 2].pictures[1].tobytes() == expected.images[0].tobytes()
+        np.testing.assert_allclose(
+            *(np.asarray(x, float) for x in (rows[name, 2].pictures[1], expected.images[0])), atol=1
+        )
         pipe.unload_lora_weights()
 
     stored = json.loads((scoring["output"] / "metrics.json").read_text())

@@ -94,6 +94,9 @@ def student_contenders(
     student: Located, name: str, role: Role, guidance: float | None, device: torch.device
 ) -> list[Contender]:
     pipeline = _for_measuring(load_located(student, device=device))
+    if student.lora:  # so that it is timed as it would be deployed
+        pipeline.fuse_lora()
+        pipeline.unload_lora_weights()
     scale = guidance if student.family.has_guidance_input else 1.0
     return [
         Contender(Row(name, role, steps, steps), pipeline, pipeline.scheduler, scale)

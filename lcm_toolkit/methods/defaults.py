@@ -21,20 +21,22 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "batch_size":          (16,       8,        12),
         "learning_rate_decay": ("linear", "linear", "constant"),
         "warmup_steps":        (10,       10,       0),
-        "skip_steps":          (100,      100,      20),
+        "skip_steps":          (200,      100,      20),
         "draw_steps":          (10,       10,       12),
     },
     "lora": {
-        "learning_rate":       (2e-3,     3e-4,     1e-4),
+        "learning_rate":       (4e-3,     3e-4,     1e-4),
         "lora_rank":           (16,       32,       64),
         "guidance":            ([3.0],    [3.0],    [8.5]),
         "ema_decay":           (0.0,      0.0,      0.0),
+        "guidance_boost":      (1.0,      1.0,      1.0),
     },
     "full": {
         "learning_rate":       (3e-4,     4e-5,     1e-6),
         "lora_rank":           (0,        0,        0),
         "guidance":            ([1.0, 5.0], [1.0, 5.0], [6.0, 16.0]),
         "ema_decay":           (0.5,      0.5,      0.95),
+        "guidance_boost":      (30.0,     30.0,     1.0),
     },
 }
 # fmt: on

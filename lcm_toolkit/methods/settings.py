@@ -16,6 +16,8 @@ class MethodSettings(TrainSettings):
 
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
     """Decay of the target network's weights; 0 uses the student itself."""
+    guidance_boost: Annotated[float, Field(ge=1)] = BY_MODEL
+    """Above 1, the guidance input learns this much faster, and from its smooth features only."""
 
     @model_validator(mode="after")
     def _check_guidance_order(self) -> Self:

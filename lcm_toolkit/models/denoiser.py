@@ -13,14 +13,25 @@ from lcm_toolkit.models.families import Condition, Family
 from lcm_toolkit.runtime.precision import autocast
 
 GUIDANCE_FEATURES = 256
+GUIDANCE_WEIGHT = "time_embedding.cond_proj.weight"
+SMOOTH_RADIANS = 4
+
+
+def _guidance_rates(device: torch.device | None) -> Tensor:
+    half = GUIDANCE_FEATURES // 2
+    return torch.exp(torch.arange(half, device=device) * -(math.log(1e4) / (half - 1)))
 
 
 def guidance_features(guidance: Tensor) -> Tensor:
     """Embed a guidance scale as diffusers' pipelines do: sinusoids of 1000 * (scale - 1)."""
-    half = GUIDANCE_FEATURES // 2
-    rates = torch.exp(torch.arange(half, device=guidance.device) * -(math.log(1e4) / (half - 1)))
-    angles = (guidance.float() - 1)[:, None] * 1000 * rates
+    angles = (guidance.float() - 1)[:, None] * 1000 * _guidance_rates(guidance.device)
     return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def smooth_guidance_features(span: float) -> Tensor:
+    """Which features turn less than once over a range. To a short run, the others are noise."""
+    rates = _guidance_rates(None)
+    return (1000 * span * rates).lt(SMOOTH_RADIANS).logical_or(rates == rates.min()).repeat(2)
 
 
 def add_guidance_input(unet: nn.Module) -> nn.Module:
@@ -43,7 +54,8 @@ class Denoiser:
     schedule: NoiseSchedule
     dtype: torch.dtype
     role: Callable[[], AbstractContextManager] = nullcontext
-    takes_guidance: bool = False
+    # The guidance features that it learns from; the weights of the others stay zero.
+    guidance_mask: Tensor | None = None
     # Guidance's second branch; entries it lacks, such as SDXL's framing, are shared.
     unconditional: Condition = field(default_factory=dict)
 
@@ -52,8 +64,8 @@ class Denoiser:
     ) -> Estimate:
         """One network call. `guidance` counts only for a student with a guidance input."""
         arguments = self.family.unet_arguments(condition)
-        if self.takes_guidance and guidance is not None:
-            arguments["timestep_cond"] = guidance_features(guidance)
+        if self.guidance_mask is not None and guidance is not None:
+            arguments["timestep_cond"] = guidance_features(guidance) * self.guidance_mask
         sample = noisy.contiguous(memory_format=torch.channels_last)
         with self.role(), autocast(noisy.device, self.dtype):
             output = self.unet(sample, timesteps, **arguments).sample

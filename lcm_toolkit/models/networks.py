@@ -11,7 +11,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
-from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input
+from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input, smooth_guidance_features
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import Adapters
 from lcm_toolkit.runtime.sharding import own_slice, shard
@@ -66,7 +66,8 @@ def build_networks(
     lora_rank: int,
     lora_alpha: float,
     ema_decay: float,
-    learns_guidance: bool,
+    guidance_span: float,
+    smooth_guidance: bool,
     sharded: bool,
     seed: int,
 ) -> Networks:
@@ -83,8 +84,10 @@ def build_networks(
             unet.requires_grad_(True)
             if family.reads_text:
                 # Even at a fixed guidance: its presence stops stock pipelines guiding again.
-                add_guidance_input(unet).requires_grad_(learns_guidance)
-                student.takes_guidance = learns_guidance
+                add_guidance_input(unet).requires_grad_(guidance_span > 0)
+            if guidance_span:
+                mask = smooth_guidance_features(guidance_span if smooth_guidance else 0)
+                student.guidance_mask = mask.to(device)
     target = replace(student)
     if ema_decay:
         target.unet = copy.deepcopy(unet).requires_grad_(False)

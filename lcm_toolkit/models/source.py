@@ -102,7 +102,8 @@ class ModelSource:
                 variant=variant,
                 use_safetensors=files[0].suffix == ".safetensors",
                 output_loading_info=True,
-                disable_mmap=True,  # a mapped file would stay in memory beside rearranged weights
+                # A mapped file would stay in memory beside the U-Net's rearranged weights.
+                **({"disable_mmap": True} if component == "unet" else {}),
             )
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise ToolkitError(

@@ -1,10 +1,13 @@
 """AdamW with clipping, loss scaling and the skipping of bad steps."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
 from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
 from lcm_toolkit.settings import TrainSettings
 
@@ -20,17 +23,21 @@ class Optimiser:
     """Fused, so that nothing waits for the device."""
 
     def __init__(
-        self, parameters: dict[str, nn.Parameter], settings: TrainSettings, dtype: torch.dtype
+        self, parameters: dict[str, nn.Parameter], settings: MethodSettings, dtype: torch.dtype
     ) -> None:
         self.parameters, self.max_grad_norm = parameters, settings.max_grad_norm
         self.slices = {name: own_slice(p) if is_sharded(p) else p for name, p in parameters.items()}
-        self.adam = self._create(list(self.slices.values()), settings.weight_decay)
+        by_boost = defaultdict(list)
+        for name, part in self.slices.items():
+            by_boost[settings.guidance_boost if name == GUIDANCE_WEIGHT else 1].append(part)
+        groups = [{"params": parts, "boost": boost} for boost, parts in by_boost.items()]
+        self.adam = self._create(groups, settings.weight_decay)
         first = next(iter(parameters.values()))
         self.sharded = is_sharded(first)
         self.scaler = torch.amp.GradScaler(first.device.type, enabled=dtype == torch.float16)
 
-    def _create(self, weights: list[Tensor], weight_decay: float) -> Any:
-        return torch.optim.AdamW(weights, weight_decay=weight_decay, fused=True)
+    def _create(self, groups: list[dict[str, Any]], weight_decay: float) -> Any:
+        return torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
 
     def step(self, rate: float) -> Tensor:
         """Apply the accumulated gradients unless they are non-finite, and return their norm."""
@@ -45,7 +52,8 @@ class Optimiser:
         if self.sharded:
             torch.distributed.all_reduce(norm.square_())
             norm.sqrt_()
-        self.adam.param_groups[0]["lr"] = rate
+        for group in self.adam.param_groups:
+            group["lr"] = rate * group["boost"]
         self._update(norm)
         self.scaler.update()
         self.forget_gradients()
@@ -82,12 +90,12 @@ class Optimiser:
 class EightBitOptimiser(Optimiser):
     """bitsandbytes' AdamW: a quarter of the state, at the price of waiting for the device."""
 
-    def _create(self, weights: list[Tensor], weight_decay: float) -> Any:
+    def _create(self, groups: list[dict[str, Any]], weight_decay: float) -> Any:
         from bitsandbytes.optim import AdamW8bit
 
-        for weight in weights:  # as it would at its first step, which a resumed run must match
+        for weight in self.slices.values():  # as its first step would; a resumed run must match
             weight.data = weight.data.contiguous()
-        return AdamW8bit(weights, weight_decay=weight_decay)
+        return AdamW8bit(groups, weight_decay=weight_decay)
 
     def _update(self, norm: Tensor) -> None:
         if norm.isfinite():

@@ -99,7 +99,8 @@ class Plan:
             lora_rank=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
             ema_decay=settings.ema_decay,
-            learns_guidance=len(set(settings.guidance)) > 1,
+            guidance_span=settings.guidance[-1] - settings.guidance[0],
+            smooth_guidance=settings.guidance_boost > 1,
             sharded=settings.fsdp,
             seed=settings.seed,
         )
