@@ -43,6 +43,7 @@ def test_push_then_load_by_id(hub, quick, teachers, tmp_path):
         *("pipeline.py", "few_step.py", "scheduling_few_step.py"),
     }
     assert b"base_model: someone/base" in hub.files["me/lora"]["README.md"]
+    assert b"load_lora_weights('me/lora')" in hub.files["me/lora"]["README.md"]
     uploaded = b"".join([*hub.files["me/lora"].values(), *hub.files["me/full"].values()])
     assert str(tmp_path.parent).encode() not in uploaded
     kept = b"".join(content for content, _ in snapshot(tmp_path / "lora").values())

@@ -198,6 +198,9 @@ def test_validation_leaves_training_alone_and_keeps_the_best(quick, tmp_path):
     )
     kept = {int(path.name[5:]) for path in watched.glob("checkpoints/*")}
     assert kept == {6, min(scores, key=scores.get)}
+    assert (watched / "samples.png").exists()
+    train("lcm-lora", **quick(watched, **shared | {"max_steps": 7}))
+    assert not (watched / "samples.png").exists()  # it showed an earlier student
 
 
 def test_the_recorded_config_repeats_the_run(quick, tmp_path):

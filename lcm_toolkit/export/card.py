@@ -13,6 +13,8 @@ from lcm_toolkit.files import write_text
 from lcm_toolkit.inference.manifest import card_metadata
 from lcm_toolkit.models.source import LORA_FILE
 
+# Stands for the model in the card's code, until an upload gives it a name.
+OWN_NAME = "path/to/this/model"
 SHOWN_SETTINGS = {
     *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
     *("lora_rank", "lora_alpha", "skip_steps", "ema_decay", "loss", "seed", "mixed_precision"),
@@ -51,7 +53,7 @@ def write_card(
         lora_file=LORA_FILE,
         teacher=repo_id or Path(settings.teacher).name,
         teacher_argument=repr(repo_id or "path/to/teacher"),
-        repo=repr(settings.push_to_hub or "path/to/this/model"),
+        repo=repr(OWN_NAME),
         single_file=is_file,
         style=settings.style_lora and Path(settings.style_lora).name,
         licence=licence.get("license_name", licence.get("license")),

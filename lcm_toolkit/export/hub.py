@@ -9,7 +9,8 @@ from huggingface_hub.errors import HFValidationError
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.evaluation.sheets import SHEET_FILE
-from lcm_toolkit.files import read_versioned_json
+from lcm_toolkit.export.card import OWN_NAME
+from lcm_toolkit.files import read_text, read_versioned_json, write_text
 from lcm_toolkit.inference.manifest import FORMAT_VERSION, MANIFEST_FILE
 
 
@@ -25,6 +26,8 @@ def reserve_repository(name: str, public: bool) -> str:
 
 def push(folder: Path, repo_id: str) -> str:
     listed = read_versioned_json(folder / MANIFEST_FILE, FORMAT_VERSION)["files"]
+    if (card := folder / "README.md").exists() and OWN_NAME in (text := read_text(card)):
+        write_text(card, text.replace(OWN_NAME, repo_id))
     with _explained(repo_id):
         api = HfApi()
         api.upload_folder(

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from lcm_toolkit.console import say
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.evaluation.report import write_report
+from lcm_toolkit.evaluation.report import METRICS_FILE, write_report
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import SHEET_FILE, save_sheet
 from lcm_toolkit.export.card import write_card
 from lcm_toolkit.export.single_file import write_single_file
 from lcm_toolkit.export.student import Student, write_folder, write_lora_file
-from lcm_toolkit.files import visible_entries, write_text
+from lcm_toolkit.files import remove, visible_entries, write_text
 from lcm_toolkit.methods.settings import METHODS, MethodSettings
 from lcm_toolkit.models.families import Family, family_of
 from lcm_toolkit.models.teacher import Teacher
@@ -34,6 +34,9 @@ def finish_run(
     if comparison:
         save_sheet(comparison, folder / SHEET_FILE)
         say(comparison.verdict())
+    else:  # a run that was carried on must not keep the pictures and scores of its former end
+        for stale in (SHEET_FILE, METRICS_FILE):
+            remove(folder / stale)
     write_report(folder, comparison, checkpoints.run.metrics(), checkpoints.best())
     # The time limit is recorded as what it bought, so that the file repeats the run anywhere.
     bought = {

@@ -59,9 +59,8 @@ class Run:
         data = self.settings.data or (default_prompts(source) if reads_text else None)
         self.dataset: Dataset = read_dataset(data, reads_text, self.settings.seed)
         source.fingerprint(*self.family.image_components)  # a missing VAE must show now, not later
-        if (name := self.settings.push_to_hub) and self.team.leads:
-            repo_id = reserve_repository(name, self.settings.hub_public)
-            self.settings = self.settings.model_copy(update={"push_to_hub": repo_id})
+        name, public = self.settings.push_to_hub, self.settings.hub_public
+        self.repo_id = reserve_repository(name, public) if name and self.team.leads else None
         self.record = RunRecord(
             self.settings.method,
             self.settings.model_dump(mode="json"),
@@ -83,8 +82,8 @@ class Run:
                     self.record.finished = True
                     self.folder.save_record(self.record)
                 say(f"The student is in {settings.output}.")
-            if settings.push_to_hub and leads:
-                say(f"Uploaded to {push(settings.output, settings.push_to_hub)}.")
+            if self.repo_id:
+                say(f"Uploaded to {push(settings.output, self.repo_id)}.")
 
     def _earlier_run(self) -> RunRecord | None:
         """A run that failed before its first checkpoint left nothing to protect."""
