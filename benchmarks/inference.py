@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from diffusers import AutoencoderTiny, DiffusionPipeline, LCMScheduler
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -76,7 +77,6 @@ def run(
 ) -> Result:
     # Each compiles from nothing, except that "ours-again" finds what "ours" left.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/{contender.split('-')[0]}"
-    started = time.perf_counter()
     pipe = stock_pipeline(model)
     if contender == "compiled":
         pipe = with_diffusers_recipe(pipe)
@@ -86,7 +86,8 @@ def run(
     elif contender != "stock":
         pipe = lcm_toolkit.optimize(pipe, compile=contender != "ours-uncompiled")
     picture = np.asarray(draw(pipe, 0, *cases[0], side)[0], float)
-    first_image, numbers, milliseconds = time.perf_counter() - started, itertools.count(1), []
+    first_image = time.time() - psutil.Process().create_time()  # imports included
+    numbers, milliseconds = itertools.count(1), []
     for steps, batch in [] if contender == "ours-again" else cases:
         seconds: list[float] = []
         if (steps, batch) != cases[0]:

@@ -54,7 +54,7 @@ class FastUNet:
     def __call__(self, sample: Tensor, timestep: Tensor, **conditions: Any) -> Tensor:
         """Needs `read_text` first."""
         sample = sample.contiguous(memory_format=torch.channels_last)
-        return self.twin.forward(sample, timestep, **conditions, return_dict=False)[0]
+        return self.twin(sample, timestep, **conditions, return_dict=False)[0]
 
     def _step(self, sample: Tensor, timestep: Tensor, **conditions: Any) -> Tensor:
         self.read_text(conditions["encoder_hidden_states"])
@@ -74,7 +74,7 @@ class FastDecoder:
         self.twin = streamlined(vae, self.dtype, functional.scaled_dot_product_attention)
         self.twin.encoder = None
         if compiled:
-            compile_regions(self.twin)
+            compile_regions(self.twin.decoder)
         self.decode = Replayed(self, vae.device)
 
     def __call__(self, latents: Tensor) -> Tensor:

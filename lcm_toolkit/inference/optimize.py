@@ -126,7 +126,7 @@ class Optimized:
     @torch.no_grad()
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock_call = super().__call__  # type: ignore[misc]
-        if any(map(_is_offloaded, self.components.values())):
+        if any(map(_is_offloaded, vars(self).values())):
             raise ToolkitError("An optimised pipeline cannot be offloaded; call the original.")
         arguments = by_keyword(self.unoptimized_class, args, kwargs)
         if isinstance(self, FewStepMixin):

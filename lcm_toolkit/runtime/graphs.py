@@ -11,15 +11,19 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+FEW_BLOCKS = 20
 KEPT_GRAPHS = 8
 WARM_UP_CALLS = 2
 
 
 def compile_regions(network: nn.Module) -> None:
-    """Compile the repeated blocks. Alike ones share their code, which keeps compiling short."""
-    for module in network.modules():
-        if isinstance(module, ResnetBlock2D | BasicTransformerBlock):
-            module.compile(dynamic=False)
+    """Compile the repeated blocks. Alike ones share their code, which keeps compiling short.
+
+    A network of few blocks is compiled whole: that is as quick, and saves a dispatch per block.
+    """
+    blocks = [x for x in network.modules() if isinstance(x, ResnetBlock2D | BasicTransformerBlock)]
+    for region in blocks if len(blocks) > FEW_BLOCKS else [network]:
+        region.compile(dynamic=False, options={"conv_1x1_as_mm": True})
 
 
 def room_for_regions() -> AbstractContextManager:

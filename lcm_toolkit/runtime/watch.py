@@ -24,6 +24,7 @@ class Watch:
                 self._live.append(attributes)  # switches such as FreeU, tiling, disabled adapters
         self._then = [copy.copy(container) for container in self._live]
         self._parameters = list(network.parameters())
+        self._versioned = [p for p in self._parameters if not p.is_inference()]
         self._stamps = self._stamp()
         # Edits through `.data`, as in fusing or hot-swapping a LoRA, leave no stamp. Values tell.
         self._probes = [
@@ -31,8 +32,11 @@ class Watch:
         ]
         self._values = torch.cat(self._probes).nan_to_num()
 
-    def _stamp(self) -> list[tuple[int, int]]:
-        return [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self._parameters]
+    def _stamp(self) -> list[int]:
+        return [
+            *map(torch.Tensor.data_ptr, self._parameters),
+            *(p._version for p in self._versioned),
+        ]
 
     def changed(self) -> bool:
         try:
