@@ -86,7 +86,7 @@ def images(tmp_path):
 
 @pytest.fixture(scope="session")
 def quick(teachers, prompts_file):
-    """The settings of a run that takes a moment, yet moves the weights clearly."""
+    """The settings of a run that takes a moment."""
 
     def settings(output, family="sd", **changes):
         return {
@@ -97,6 +97,7 @@ def quick(teachers, prompts_file):
             "batch_size": 4,
             "draw_steps": 2,
             "warmup_steps": 0,
+            "learning_rate": 2e-4,
             "validate_every": 0,
         } | changes
 

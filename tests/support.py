@@ -96,3 +96,8 @@ def waits_for_device():
 
     with Recorder():
         yield seen
+
+
+def assert_same_picture(found, expected):
+    """To an eighth of a level: how weights lie in memory changes a kernel's rounding."""
+    torch.testing.assert_close(found, expected, rtol=0, atol=5e-4)

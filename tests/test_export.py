@@ -13,6 +13,7 @@ from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline, UNet2D
 from safetensors import safe_open
 from support import (
     REAL_ARCHITECTURES,
+    assert_same_picture,
     build,
     draw_with_stock_diffusers,
     last_checkpoint,
@@ -80,7 +81,7 @@ def test_every_route_draws_the_trained_students_picture(students, stock_pictures
     routes = {"load": picture(lcm_toolkit.load(student, device="cpu"), **options)}
     routes |= {key: x for key, x in stock_pictures.items() if key.startswith(name) and x.ndim}
     assert len(routes) >= 3
-    torch.testing.assert_close(routes, dict.fromkeys(routes, expected), rtol=0, atol=5e-4)
+    assert_same_picture(routes, dict.fromkeys(routes, expected))
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])

@@ -4,10 +4,17 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from mock_hub import TOKEN
 from safetensors.torch import load_file
-from support import draw_with_stock_diffusers, environment, flags, picture, python, snapshot
+from support import (
+    assert_same_picture,
+    draw_with_stock_diffusers,
+    environment,
+    flags,
+    picture,
+    python,
+    snapshot,
+)
 
 import lcm_toolkit
 
@@ -66,8 +73,8 @@ def test_push_then_load_by_id(hub, quick, teachers, tmp_path):
         ),
         "me/full": picture(lcm_toolkit.load(tmp_path / "full", device="cpu"), PROMPT),
     }
-    torch.testing.assert_close(load_file(tmp_path / "ours"), local)
-    torch.testing.assert_close({name: stock[name] for name in local}, local)
+    assert_same_picture(load_file(tmp_path / "ours"), local)
+    assert_same_picture({name: stock[name] for name in local}, local)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from lcm_toolkit.pipelines.scheduling_few_step import FewStepScheduler
 from peft import get_peft_model_state_dict
 from PIL import Image
 from safetensors.torch import save_file
-from support import picture, seeded
+from support import assert_same_picture, picture, seeded
 from transformers import CLIPConfig, CLIPImageProcessor
 
 from benchmarks.plain_lcm import add_lora
@@ -45,7 +45,7 @@ def test_guidance_is_applied_twice_only_on_purpose(students, teachers, family):
     twice = picture(
         stock, PROMPT, num_inference_steps=4, guidance_scale=1.5, negative_prompt="blur"
     )
-    assert torch.equal(picture(pipe, PROMPT, true_cfg_scale=1.5, negative_prompt="blur"), twice)
+    assert_same_picture(picture(pipe, PROMPT, true_cfg_scale=1.5, negative_prompt="blur"), twice)
 
 
 def test_a_guidance_input_is_kept_inside_its_trained_range(students):
@@ -139,8 +139,8 @@ def test_a_saved_pipeline_opens_in_stock_diffusers(students, tmp_path):
     pipe.save_pretrained(tmp_path)
     stock = DiffusionPipeline.from_pretrained(tmp_path)
     expected = picture(pipe, PROMPT)
-    assert torch.equal(picture(stock, PROMPT, num_inference_steps=4, guidance_scale=2.0), expected)
-    assert torch.equal(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    assert_same_picture(picture(stock, PROMPT, num_inference_steps=4, guidance_scale=2.0), expected)
+    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 def test_load_runs_no_code_from_the_model(students, tmp_path):
@@ -173,7 +173,7 @@ def test_a_lora_laid_out_like_the_published_ones(teachers, tmp_path):
     expected = picture(
         stock_lora(teachers["sd"], tmp_path), PROMPT, num_inference_steps=4, guidance_scale=1
     )
-    assert torch.equal(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 @pytest.mark.parametrize(("lora", "base"), [("sd", "sdxl"), ("sdxl", "sd"), ("sd", "pixel")])
@@ -188,7 +188,7 @@ def test_a_model_laid_out_like_lcm_dreamshaper(students, tmp_path):
     published = LatentConsistencyModelPipeline(**parts, requires_safety_checker=False)
     published.save_pretrained(tmp_path)
     expected = picture(published, PROMPT, guidance_scale=8.0)
-    torch.testing.assert_close(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 def test_a_model_laid_out_like_sd_turbo_keeps_its_sampler(teachers, tmp_path):
@@ -198,9 +198,9 @@ def test_a_model_laid_out_like_sd_turbo_keeps_its_sampler(teachers, tmp_path):
     )
     published.to(torch.float16).save_pretrained(tmp_path, variant="fp16")
     expected = picture(published.to(torch.float32), PROMPT, num_inference_steps=4, guidance_scale=0)
-    assert torch.equal(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 def test_an_undistilled_model_keeps_its_many_steps(teachers):
     stock = DiffusionPipeline.from_pretrained(teachers["sd"])
-    assert torch.equal(picture(load(teachers["sd"], device="cpu"), PROMPT), picture(stock, PROMPT))
+    assert_same_picture(picture(load(teachers["sd"], device="cpu"), PROMPT), picture(stock, PROMPT))
