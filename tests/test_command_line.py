@@ -111,7 +111,9 @@ def test_flags_override_a_config_as_people_write_it(teachers, capsys, tmp_path):
 def test_a_faulty_config_names_its_fault(quick, tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(lcm_toolkit.ToolkitError, match=message):
-        lcm_toolkit.train("lcm-lora", tmp_path / "run.yaml", **quick(tmp_path / "run"))
+        lcm_toolkit.train(
+            "lcm-lora", tmp_path / "run.yaml", **quick(tmp_path / "run", learning_rate=None)
+        )
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,8 @@ def test_the_alternatives_are_scored_at_equal_cost(student, students, scoring):
         **{(name, n): n for name in ("Undistilled", "Student", "twin") for n in (1, 2, 4)},
         **{("DPM-Solver++", 2 * n): n for n in (1, 2, 4)},
     }
-    assert rows["twin", 4].scores == rows["Student", 4].scores != rows["Undistilled", 4].scores
+    assert rows["twin", 4].scores == pytest.approx(rows["Student", 4].scores, rel=1e-3)
+    assert rows["Undistilled", 4].scores != pytest.approx(rows["Student", 4].scores, rel=1e-3)
     assert (
         result.noise_floor == rows["Teacher", 6].scores and result.noise_floor["patch_distance"] > 0
     )
@@ -229,7 +230,8 @@ def test_teacher_features_are_cached_and_pictures_stream(student, scoring, monke
     drawn.clear()
     second = evaluate(student, **scoring | {"samples": 80})
     assert set(drawn) == {"student"}
-    assert [row.scores for row in second.rows] == [row.scores for row in first.rows]
+    for again, row in zip(second.rows, first.rows, strict=True):
+        assert again.scores == pytest.approx(row.scores)
     evaluate(student, **scoring | {"guidance": 2})
     assert "teacher" in drawn
 

@@ -131,7 +131,7 @@ class Evaluation:
             reference="real images" if real else "other samples of the teacher",
             timing=f"one image from prompt to picture, on {device_name(self.device)}",
             guidance_scale=(self.guidance if steered else 1.0) if self.teacher.reads_text else None,
-            noise_floor=self._score(teachers[0][1], reference),
+            noise_floor=self._score(teachers[0][1], reference) if real else rows[0].scores,
             missing=self.missing,
         )
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from lcm_toolkit.console import gibibytes
+from lcm_toolkit.console import gibibytes, plural
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base import Method
@@ -83,8 +83,9 @@ class Plan:
             f"{as_yaml(settings)}"
             f"# teacher: {self.teacher_summary()}\n"
             f"# estimated memory: {gibibytes(footprint.peak(layout))} of {gibibytes(self.memory)} "
-            f"({gibibytes(footprint.weights)} weights and optimiser; {layout.device_batch_size} "
-            f"samples per pass, {checkpointing} gradient checkpointing)\n"
+            f"({gibibytes(footprint.weights)} weights and optimiser; "
+            f"{plural(layout.device_batch_size, 'sample')} per pass, "
+            f"{checkpointing} gradient checkpointing)\n"
             f"# estimated disk: {gibibytes(footprint.run_folder(settings))} in the output, and "
             f"{gibibytes(1000 * footprint.cache_per_sample)} of cache per 1,000 images"
         )
