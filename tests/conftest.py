@@ -4,6 +4,8 @@ import tempfile
 
 # Before huggingface_hub reads it: tests keep their latents and features out of the user's cache.
 os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="lcm_toolkit-tests-")
+# Most tests compare bits and CPU tensors, so they must not pick up a GPU.
+os.environ.update({} if os.environ.get("TEST_CUDA") else {"CUDA_VISIBLE_DEVICES": "-1"})
 
 import diffusers
 import hypothesis
@@ -31,15 +33,17 @@ def pytest_unconfigure():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+        pytest.skip("needs an NVIDIA GPU and TEST_CUDA=1")
     if item.get_closest_marker("real_weights") and not os.environ.get("REAL_WEIGHTS"):
         pytest.skip("downloads real Stable Diffusion or CLIP weights; set REAL_WEIGHTS=1")
 
 
-def pixel_pipeline():
+def pixel_pipeline(channels):
     torch.manual_seed(0)
     unet = diffusers.UNet2DModel(
         sample_size=8,
+        in_channels=channels,
+        out_channels=channels,
         block_out_channels=(16, 16),
         layers_per_block=1,
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
@@ -57,7 +61,8 @@ def teachers(tmp_path_factory):
         "sd": random_pipeline("tiny-sd"),
         "sd-v": random_pipeline("tiny-sd", "v_prediction"),
         "sdxl": random_pipeline("tiny-sdxl"),
-        "pixel": pixel_pipeline(),
+        "pixel": pixel_pipeline(3),
+        "grey": pixel_pipeline(1),
     }
     for name, pipeline in pipelines.items():
         pipeline.save_pretrained(root / name)

@@ -1,4 +1,4 @@
-"""What only a GPU can show. The rest of the suite also uses the GPU where there is one."""
+"""What only a GPU can show. Run with TEST_CUDA=1."""
 
 import sys
 from types import SimpleNamespace

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import PROMPTS, assert_same_weights, build
 
-from lcm_toolkit import ToolkitError, train
+from lcm_toolkit import ToolkitError, evaluate, train
 from lcm_toolkit.data import images as image_files
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.cache import Cache
@@ -276,3 +276,16 @@ def test_buckets_reach_the_unet_with_sdxls_true_sizes(quick, tmp_path, monkeypat
         ((32, 16), (120, 60, 0, 0, 64, 32)),
         ((24, 24), (800, 900, 0, 0, 48, 48)),
     }
+
+
+def test_a_grey_teacher_trains_on_the_pictures_brightness(quick, images, tmp_path):
+    example = read_dataset(images, reads_text=False).examples[0]
+    cached = {}
+    for family in ("pixel", "grey"):  # one cache, which must keep them apart
+        encoder = build("lcm", **quick(tmp_path / "run", family))[1]
+        cached[family] = encoder.cache[encoder.encode_images([example]).samples[0].latent]["mean"]
+    brightness = torch.tensor([0.299, 0.587, 0.114]) @ cached["pixel"].flatten(1)
+    torch.testing.assert_close(cached["grey"], brightness.view(1, 8, 8), atol=1e-3, rtol=0)
+    student = train("lcm-lora", **quick(tmp_path / "run", "grey", data=images, validate_every=3))
+    report = evaluate(student, output=tmp_path / "report", samples=8, teacher_steps=2, metrics=[])
+    assert report.rows[-1].pictures[0].mode == "L"

@@ -1,6 +1,6 @@
 """An optimised pipeline draws what the original draws, whatever happens between calls.
 
-These run on CUDA where there is a GPU, and so cover the graphs there.
+With TEST_CUDA=1 these run on the GPU, and so cover its graphs.
 """
 
 import warnings

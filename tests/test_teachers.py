@@ -9,6 +9,7 @@ from diffusers import AutoencoderKL, DiffusionPipeline, LCMScheduler
 from safetensors.torch import load_file, save_file
 from support import (
     REAL_ARCHITECTURES,
+    assert_same_picture,
     assert_same_to_rounding,
     assert_same_weights,
     build,
@@ -234,3 +235,17 @@ def test_the_teacher_draws_as_stock_does_with_a_style_and_a_negative_prompt(
     torch.testing.assert_close(
         picture(load(tmp_path / "merged", device="cpu"), PROMPT), expected, rtol=0, atol=1e-3
     )
+
+
+def test_sd2s_open_clip_layout_survives_from_single_file(tmp_path):
+    original = random_pipeline("tiny-sd", "v_prediction")
+    original.text_encoder.config.hidden_act = "gelu"
+    original.save_pretrained(tmp_path / "folder")
+    folder = DiffusionPipeline.from_pretrained(tmp_path / "folder")
+    tensors = tensors_of(folder)
+    assert "cond_stage_model.model.transformer.resblocks.2.attn.in_proj_weight" in tensors
+    save_file(tensors, file := tmp_path / "sd2.safetensors")
+    loaded = type(folder).from_single_file(
+        str(file), config=str(tmp_path / "folder"), local_files_only=True
+    )
+    assert_same_picture(*(picture(x, PROMPT, num_inference_steps=2) for x in (loaded, folder)))

@@ -71,8 +71,8 @@ class Encoder:
     def __init__(
         self, teacher: Denoiser, cache: Cache, resolution: int, bucket_step: int = 0
     ) -> None:
-        self.bucket_step = bucket_step
-        self.teacher, self.cache, self.resolution = teacher, cache, resolution
+        self.teacher, self.cache = teacher, cache
+        self.resolution, self.bucket_step = resolution, bucket_step
         self.family, self.device = teacher.family, teacher.schedule.alphas.device
 
     @cached_property
@@ -96,7 +96,7 @@ class Encoder:
 
     def encode_images(self, examples: Sequence[Example]) -> Encoded:
         vae = self.family.source.fingerprint(*self.family.image_components)
-        recipe = [vae, READER_VERSION, self.resolution, self.bucket_step]
+        recipe = [vae, READER_VERSION, self.family.latent_shape(self.resolution), self.bucket_step]
         result, keys = Encoded(), {}
         for index, example in enumerate(examples):
             assert example.image
@@ -146,10 +146,8 @@ class Encoder:
         recipe = [
             self.family.source.fingerprint("unet", *self.family.text_components),
             self.family.schedule.config,
-            [
-                self.family.source.index.get("force_zeros_for_empty_prompt"),
-                settings.negative_prompt,
-            ],
+            self.family.source.index.get("force_zeros_for_empty_prompt"),
+            settings.negative_prompt,
             *(str(self.teacher.dtype), self.resolution, seed, guidance, steps),
         ]
         shared = cache_key(recipe)

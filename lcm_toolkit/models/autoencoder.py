@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torchvision.transforms.functional import rgb_to_grayscale
 
 from lcm_toolkit.models.families import Family
 
@@ -13,6 +14,7 @@ class Autoencoder:
 
     def __init__(self, family: Family, device: torch.device) -> None:
         self.device, self.downscale = device, family.downscale
+        self.channels = family.skeleton.config.in_channels
         self.vae = None
         if family.image_components:
             self.vae = family.source.load("vae").to(device, memory_format=torch.channels_last)
@@ -26,6 +28,8 @@ class Autoencoder:
         """Return the mean and standard deviation of the latents."""
         pixels = pixels.to(self.device)
         if self.vae is None:
+            if self.channels == 1:
+                pixels = rgb_to_grayscale(pixels)
             return pixels, torch.zeros_like(pixels[:, :1, :1, :1])
         posteriors = [self.vae.encode(part).latent_dist for part in _split(pixels, 1)]
         mean = torch.cat([posterior.mean for posterior in posteriors])

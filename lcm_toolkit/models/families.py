@@ -66,6 +66,8 @@ class Family:
                 f"{source.name} takes {config.in_channels} channels and predicts "
                 f"{config.out_channels}, as inpainting models do; use a text-to-image model."
             )
+        if not self.image_components and config.in_channels not in (1, 3):
+            raise ToolkitError(f"{source.name} has no VAE, yet draws neither grey nor RGB pixels.")
         if self.skeleton.class_embedding is not None:
             raise ToolkitError(f"{source.name} is class-conditional, which is not supported.")
 
