@@ -224,7 +224,7 @@ def test_teacher_features_are_cached_and_pictures_stream(student, scoring, monke
         return pictures
 
     monkeypatch.setattr(Contender, "draw", counted)
-    monkeypatch.setattr("lcm_toolkit.evaluation.contenders.PIXELS_PER_BATCH", 8 * 16**2)
+    monkeypatch.setattr("lcm_toolkit.data.encoding.PIXELS_PER_CHUNK", 8 * 16**2)
     first = evaluate(student, **scoring | {"samples": 80})
     assert max(most) <= 16  # the batch in hand, and the one before it
     drawn.clear()

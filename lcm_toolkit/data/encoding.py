@@ -24,6 +24,7 @@ from lcm_toolkit.models.families import Condition, Framing, TextEncoder
 from lcm_toolkit.settings import TrainSettings
 
 READER_THREADS = 8
+PIXELS_PER_CHUNK = 4 * 512**2
 
 
 class Sample(NamedTuple):
@@ -46,6 +47,16 @@ class Encoded:
         common = math.gcd(*self.repeats)
         pairs = zip(self.samples, self.repeats, strict=True)
         return [sample for sample, repeats in pairs for _ in range(repeats // common)]
+
+
+def chunk_size(resolution: int) -> int:
+    """Samples per network call. It is part of the result's rounding, so the layout has no say."""
+    return max(1, min(32, PIXELS_PER_CHUNK // resolution**2))
+
+
+def chunks(count: int, resolution: int) -> list[range]:
+    size = chunk_size(resolution)
+    return [range(count)[start : start + size] for start in range(0, count, size)]
 
 
 def stack(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lcm_toolkit.data.encoding import chunks
 from lcm_toolkit.diffusion.randomness import Stream
 from lcm_toolkit.diffusion.samplers import dpm_solver
 from lcm_toolkit.evaluation.results import Role, Row
@@ -19,7 +20,6 @@ from lcm_toolkit.models.families import Family
 from lcm_toolkit.pipelines.few_step import stock_class
 
 STEPS = (1, 2, 4)
-PIXELS_PER_BATCH = 4 * 512**2
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,8 @@ class Trial:
     def prompt(self, number: int) -> str:
         return self.prompts[number % len(self.prompts)]
 
-    def batches(self) -> Iterator[range]:
-        size = max(1, min(32, PIXELS_PER_BATCH // self.resolution**2))
-        return (range(self.samples)[i : i + size] for i in range(0, self.samples, size))
+    def batches(self) -> list[range]:
+        return chunks(self.samples, self.resolution)
 
     def generator(self, number: int, as_reference: bool) -> torch.Generator:
         """The reference set has seeds of its own; all contenders share the others."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from lcm_toolkit.console import gibibytes, plural, progress, say
-from lcm_toolkit.data.encoding import Encoded, Encoder
+from lcm_toolkit.data.encoding import Encoded, Encoder, chunk_size
 from lcm_toolkit.data.examples import Dataset, Example
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.runtime.team import Team
@@ -23,11 +23,6 @@ def samples_wanted(settings: TrainSettings, dataset: Dataset, samples_used: int)
         return min(samples_used, settings.max_samples or math.ceil(samples_used / DRAWN_REUSE))
     available = samples_used if dataset.rest else len(dataset.examples)
     return min(samples_used, available, settings.max_samples or samples_used)
-
-
-def chunk_size(resolution: int) -> int:
-    """Samples per encoder call. It is part of the result's rounding, so the layout has no say."""
-    return max(1, min(32, 4 * 512**2 // resolution**2))
 
 
 def prepare(

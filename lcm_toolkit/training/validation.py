@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from lcm_toolkit.data.encoding import Encoder, draw
+from lcm_toolkit.data.encoding import Encoder, chunks, draw
 from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.data.images import to_images
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, permutation
@@ -24,7 +24,6 @@ from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
 from lcm_toolkit.training.budget import PASSES_PER_SAMPLE
 from lcm_toolkit.training.checkpoints import QUALITY
-from lcm_toolkit.training.preparation import chunk_size
 
 STEPS = (4, 2, 1)
 ROLES = ("teacher", "undistilled", "student")
@@ -65,10 +64,7 @@ class Validator:
         self.prompts = [
             dataset.examples[order[i % len(order)]].text() for i in range(allowance.count)
         ]
-        size = chunk_size(settings.resolution)
-        self.chunks = [
-            range(allowance.count)[i : i + size] for i in range(0, allowance.count, size)
-        ]
+        self.chunks = chunks(allowance.count, settings.resolution)
         self.conditions = [
             {
                 name: x.cpu()
