@@ -3,13 +3,16 @@
 import multiprocessing
 import platform
 import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from lcm_toolkit.runtime.precision import default_device, device_name
+from lcm_toolkit.runtime.precision import default_device, device_name, synchronize
 
 DEVICE = default_device()
 
@@ -27,6 +30,27 @@ def peak_gibibytes() -> float:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def best_rate(dtype: torch.dtype) -> float:
+    """FLOP/s of a large matrix product or convolution, whichever the device does faster."""
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    random = partial(torch.randn, device=DEVICE, dtype=dtype)
+    matrix = random(size, size)
+    images, kernel = (
+        random(shape).contiguous(memory_format=torch.channels_last)
+        for shape in ((size // 512, 256, 64, 64), (256, 256, 3, 3))
+    )
+    rates = []
+    for work in [lambda: matrix @ matrix, lambda: torch.conv2d(images, kernel, padding=1)] * 5:
+        with FlopCounterMode(display=False) as counter:
+            work()
+        synchronize(DEVICE)
+        started = time.perf_counter()
+        work()
+        synchronize(DEVICE)
+        rates.append(counter.get_total_flops() / (time.perf_counter() - started))
+    return max(rates)
 
 
 def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:

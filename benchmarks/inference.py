@@ -12,7 +12,6 @@ import os
 import statistics
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,10 +23,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import lcm_toolkit
-from benchmarks.harness import DEVICE, isolated, peak_gibibytes, print_table
+from benchmarks.harness import DEVICE, best_rate, isolated, peak_gibibytes, print_table
 from benchmarks.random_models import ARCHITECTURES, saved_model
 from lcm_toolkit.models.source import ModelSource
-from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import BUNDLED
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
@@ -101,31 +99,10 @@ def run(
     return Result(milliseconds, first_image, peak_gibibytes(), picture)
 
 
-def best_rate() -> float:
-    """FLOP/s of a large matrix product or convolution, whichever the device does faster."""
-    size = 8192 if DEVICE.type == "cuda" else 2048
-    random = partial(torch.randn, device=DEVICE, dtype=DTYPE)
-    matrix = random(size, size)
-    images, kernel = (
-        random(shape).contiguous(memory_format=torch.channels_last)
-        for shape in ((size // 512, 256, 64, 64), (256, 256, 3, 3))
-    )
-    rates = []
-    for work in [lambda: matrix @ matrix, lambda: torch.conv2d(images, kernel, padding=1)] * 5:
-        with FlopCounterMode(display=False) as counter:
-            work()
-        synchronize(DEVICE)
-        started = time.perf_counter()
-        work()
-        synchronize(DEVICE)
-        rates.append(counter.get_total_flops() / (time.perf_counter() - started))
-    return max(rates)
-
-
 @torch.no_grad()
 def floors(model: Path, cases: list[tuple[int, int]], side: int) -> list[float]:
     """Milliseconds that the stock arithmetic would take at the device's best rate."""
-    rate, pipe = best_rate(), stock_pipeline(model)
+    rate, pipe = best_rate(DTYPE), stock_pipeline(model)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         draw(pipe, 0, 1, 1, side)
     step = sum(counter.get_flop_counts()["UNet2DConditionModel"].values())

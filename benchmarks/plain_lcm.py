@@ -1,10 +1,11 @@
 """LCM distillation in plain diffusers and peft, with nothing from lcm_toolkit.
 
 It does the work of diffusers' `examples/consistency_distillation` scripts: encoders at every step,
-a second U-Net for the teacher, and one teacher pass per guidance branch. The training benchmark
-times it, and the tests use its loss as their oracle.
+and one teacher pass per guidance branch. The training benchmark times it, and the tests
+use its loss as their oracle.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ def plain_loss(
     w: Tensor,
     skip: int = 20,
     w_embedding: Tensor | None = None,
+    as_teacher: Any = nullcontext,
 ) -> Tensor:
     """`networks` are teacher, student and target; `w` is the papers' guidance_scale - 1."""
     teacher, student, target = networks
@@ -69,7 +71,8 @@ def plain_loss(
     noisy = scheduler.add_noise(latents, noise, start)
     prediction = consistency(student, noisy, start)
     with torch.no_grad():
-        with_text, without = (predict(teacher, noisy, start, **branch) for branch in inputs)
+        with as_teacher():
+            with_text, without = (predict(teacher, noisy, start, **branch) for branch in inputs)
         x0, epsilon = (c + w * (c - u) for c, u in zip(with_text, without, strict=True))
         alpha, sigma = alpha_and_sigma(end)
         wanted = consistency(target, alpha * x0 + sigma * epsilon, end)

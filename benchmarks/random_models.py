@@ -15,6 +15,8 @@ from diffusers import (
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
+from benchmarks.harness import DEVICE
+
 MODELS = Path(tempfile.gettempdir()) / "lcm_toolkit-benchmarks"
 CROSS_DOWN, CROSS_UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
 SDXL_LAYOUT = {
@@ -136,5 +138,7 @@ def saved_model(name: str, vae: str | None = None) -> Path:
     folder = MODELS / "-".join(filter(None, [name, vae and Path(vae).name]))
     if not (folder / "model_index.json").exists():  # written last
         real_vae = AutoencoderKL.from_pretrained(vae) if vae else None
-        random_pipeline(name, vae=real_vae).save_pretrained(folder)
+        with DEVICE:
+            pipeline = random_pipeline(name, vae=real_vae)
+        pipeline.to(torch.float16 if DEVICE.type == "cuda" else None).save_pretrained(folder)
     return folder

@@ -3,93 +3,140 @@
     python -m benchmarks.training [--model sd15|sdxl] [--resolution PX] [--batch-size N]
 
 Warm is the median step after the first. Cold is all samples over all the time after loading the
-U-Net, from an empty cache, with every image used once.
+U-Net, from empty caches, with every image used once. The baseline caches nothing, so it is given
+its warm rate there too. The last column counts the five U-Net passes that a sample needs, without
+adapters or encoders, against the device's best measured rate.
 """
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import lcm_toolkit
-from benchmarks.harness import DEVICE, isolated, peak_gibibytes, print_table
+from benchmarks.harness import DEVICE, best_rate, isolated, peak_gibibytes, print_table
 from benchmarks.plain_lcm import add_lora, plain_loss, unet_inputs
 from benchmarks.random_models import ARCHITECTURES, saved_model
-from lcm_toolkit.runtime.precision import DTYPES, autocast, synchronize, training_precision
+from lcm_toolkit.runtime.precision import DTYPES, synchronize, training_precision
 
-RANK = 64
+RANK, PASSES = 64, 5
+ON_GPU = DEVICE.type == "cuda"
 
 
 class Result(NamedTuple):
-    step_seconds: list[float]
-    total_seconds: float
+    name: str
+    warm: float
+    cold: float
     peak: float
 
 
 def write_images(folder: Path, count: int, side: int) -> None:
-    folder.mkdir()
-    generator = np.random.default_rng(0)
-    for number in range(count):
-        colours = Image.fromarray(generator.integers(256, size=(16, 16, 3), dtype=np.uint8))
-        colours.resize((side, side), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg")
+    def write(number: int) -> None:
+        colours = np.random.default_rng(number).integers(256, size=(16, 16, 3), dtype=np.uint8)
+        picture = Image.fromarray(colours).resize((side, side), Image.Resampling.BICUBIC)
+        picture.save(folder / f"{number}.jpg")
         (folder / f"{number}.txt").write_text(f"coloured clouds, study number {number}")
 
+    folder.mkdir()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(count)))
 
-def run_plain(model: Path, data: Path, options: argparse.Namespace) -> Result:
-    dtype, size, side = DTYPES[options.precision], options.batch_size, options.resolution
-    pipeline = DiffusionPipeline.from_pretrained(
-        model, dtype={"vae": torch.float32, "default": dtype}
-    )
-    teacher = pipeline.to(DEVICE).unet.requires_grad_(False)
-    student = UNet2DConditionModel.from_pretrained(model / "unet").requires_grad_(False)
-    add_lora(student, RANK, RANK)
-    if options.checkpointing:
-        student.enable_gradient_checkpointing()
-    weights = [p for p in student.to(DEVICE).parameters() if p.requires_grad]
-    optimiser = torch.optim.AdamW(weights, lr=1e-4)
-    scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
-    scheduler = LCMScheduler.from_config(pipeline.scheduler.config)
-    framing = torch.tensor([[side, side, 0, 0, side, side]] * size, device=DEVICE)
-    unconditional = unet_inputs(pipeline, [""] * size, framing, guided=True)[1]
 
-    files, seconds = sorted(data.glob("*.jpg")), []
-    for step in range(options.steps):
+@contextmanager
+def adapters_off(unet: Any) -> Any:
+    unet.disable_adapters()
+    yield
+    unet.enable_adapters()
+
+
+class PlainTrainer:
+    """As the scripts are with --allow_tf32 and their teacher and VAE in half precision.
+
+    The SD script's student is a second U-Net in fp32; the SDXL script switches adapters off.
+    """
+
+    def __init__(self, model: Path, options: argparse.Namespace) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = True
+        self.dtype, self.side = DTYPES[options.precision], options.resolution
+        self.pipeline = DiffusionPipeline.from_pretrained(model, dtype=self.dtype).to(DEVICE)
+        self.teacher = self.student = self.pipeline.unet.requires_grad_(False)
+        if "xl" not in options.model:
+            self.student = UNet2DConditionModel.from_pretrained(model / "unet", dtype=torch.float32)
+        add_lora(self.student.requires_grad_(False).to(DEVICE), RANK, RANK)
+        self.weights = [p for p in self.student.parameters() if p.requires_grad]
+        for weight in self.weights if self.dtype == torch.float16 else ():
+            weight.data = weight.data.float()
+        self.optimiser = torch.optim.AdamW(self.weights, lr=1e-4)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=self.dtype == torch.float16)
+        self.scheduler = LCMScheduler.from_config(self.pipeline.scheduler.config)
+
+    def samples_per_second(self, files: list[Path], size: int) -> float:
+        framing = torch.tensor([[self.side, self.side, 0, 0, self.side, self.side]] * size).to(
+            DEVICE
+        )
+        unconditional = unet_inputs(self.pipeline, [""] * size, framing, guided=True)[1]
+        seconds: list[float] = []
         # The scripts read files in worker processes, so reading is not timed.
-        batch = files[step * size : (step + 1) * size]
-        pixels = pipeline.image_processor.preprocess([Image.open(file) for file in batch])
-        prompts = [file.with_suffix(".txt").read_text() for file in batch]
-        started = time.perf_counter()
+        pixels = self.pipeline.image_processor.preprocess([Image.open(x) for x in files[:size]])
+        pixels = pixels.pin_memory() if ON_GPU else pixels
+        prompts = [file.with_suffix(".txt").read_text() for file in files[:size]]
+        while len(seconds) < 4 or sum(seconds[1:]) < 3:
+            started = time.perf_counter()
+            inputs = [*unet_inputs(self.pipeline, prompts, framing, guided=False), unconditional]
+            self._step(pixels.to(DEVICE, non_blocking=True).to(self.dtype), inputs)
+            synchronize(DEVICE)
+            seconds.append(time.perf_counter() - started)
+        return size / statistics.median(seconds[1:])
+
+    def _step(self, pixels: torch.Tensor, inputs: list[dict]) -> None:
+        vae, size = self.pipeline.vae, len(pixels)
         with torch.no_grad():
-            latents = pipeline.vae.encode(pixels.to(DEVICE)).latent_dist.sample()
-        latents *= pipeline.vae.config.scaling_factor
-        inputs = [*unet_inputs(pipeline, prompts, framing, guided=False), unconditional]
+            latents = vae.encode(pixels).latent_dist.sample() * vae.config.scaling_factor
         start = torch.randint(1, 51, (size,), device=DEVICE) * 20 - 1
         w, noise = torch.full((size,), 7.5, device=DEVICE), torch.randn_like(latents)
-        with autocast(DEVICE, dtype):
+        shared = self.teacher is self.student
+        with torch.autocast(DEVICE.type, self.dtype, enabled=self.dtype != torch.float32):
             loss = plain_loss(
-                scheduler, (teacher, student, student), inputs, latents, noise, start, w
+                self.scheduler,
+                (self.teacher, self.student, self.student),
+                *(inputs, latents, noise, start, w),
+                **({"as_teacher": partial(adapters_off, self.student)} if shared else {}),
             )
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimiser)
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        scaler.step(optimiser)
-        scaler.update()
-        optimiser.zero_grad()
-        synchronize(DEVICE)
-        seconds.append(time.perf_counter() - started)
-    return Result(seconds, sum(seconds), peak_gibibytes())
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimiser)
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
 
 
-def run_ours(model: Path, data: Path, options: argparse.Namespace) -> Result:
+def run_plain(model: Path, data: Path, options: argparse.Namespace) -> list[Result]:
+    trainer, results = PlainTrainer(model, options), []
+    for size in sorted(options.baseline_batch_sizes):
+        try:
+            rate = trainer.samples_per_second(sorted(data.glob("*.jpg")), size)
+        except torch.OutOfMemoryError:
+            break
+        results.append(Result(f"diffusers + peft, batch {size}", rate, rate, peak_gibibytes()))
+    return results
+
+
+def run_ours(model: Path, data: Path, options: argparse.Namespace) -> list[Result]:
     """A whole run through the public API; its peak includes encoding, saving and the export."""
+    os.environ["TRITON_CACHE_DIR"] = str(data.parent / "kernels")
     output = lcm_toolkit.train(
         "lcm-lora",
         teacher=model,
@@ -101,55 +148,66 @@ def run_ours(model: Path, data: Path, options: argparse.Namespace) -> Result:
         resolution=options.resolution,
         lora_rank=RANK,
         mixed_precision=options.precision,
-        gradient_checkpointing=options.checkpointing,
         validate_every=0,
     )
-    log = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    log = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     state = json.loads(max(output.glob("checkpoints/*/state.json")).read_text())
-    seconds = [options.batch_size / row["samples_per_second"] for row in log]
-    return Result(seconds, state["seconds"], peak_gibibytes())
+    warm = statistics.median(row["samples_per_second"] for row in log[1:])
+    cold = options.batch_size * options.steps / state["seconds"]
+    return [Result(f"lcm_toolkit, batch {options.batch_size}", warm, cold, peak_gibibytes())]
+
+
+def most_samples_per_second(options: argparse.Namespace) -> float:
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        architecture, side = ARCHITECTURES[options.model], options.resolution
+        unet = UNet2DConditionModel(**architecture["unet"])
+        side //= 2 ** (len(architecture["vae"]) - 1)
+        text = torch.empty(1, 77, unet.config.cross_attention_dim)
+        added = {
+            "text_embeds": torch.empty(1, architecture["text"][-1][0]),
+            "time_ids": torch.empty(1, 6),
+        }
+        unet(torch.empty(1, 4, side, side), 0, text, added_cond_kwargs=added)
+    return best_rate(DTYPES[options.precision]) / (PASSES * counter.get_total_flops())
 
 
 def main() -> None:
-    gpu = DEVICE.type == "cuda"
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", choices=ARCHITECTURES, default="sd15")
     parser.add_argument("--vae", help="a real VAE to use, such as stabilityai/sd-vae-ft-mse")
     parser.add_argument("--resolution", type=int)
-    parser.add_argument("--batch-size", type=int)
-    parser.add_argument("--steps", type=int, default=30 if gpu else 4)
+    parser.add_argument("--batch-size", type=int, default=12 if ON_GPU else 2)
+    parser.add_argument("--baseline-batch-sizes", type=int, nargs="+", help="the best one counts")
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--precision", choices=DTYPES, default=training_precision(None, DEVICE))
-    parser.add_argument("--checkpointing", action="store_true", help="for both contenders")
     options = parser.parse_args()
-    large = options.model == "sdxl"
-    options.resolution = options.resolution or ((1024 if large else 512) if gpu else 256)
-    options.batch_size = options.batch_size or (12 if gpu and not large else 2)
+    resolution, steps, sizes = 256, 4, [options.batch_size]
+    if ON_GPU:
+        resolution, steps, sizes = (
+            (1024, 50, [4, 6]) if "xl" in options.model else (512, 200, [12, 24])
+        )
+    options.resolution, options.steps = options.resolution or resolution, options.steps or steps
+    options.baseline_batch_sizes = options.baseline_batch_sizes or sizes
 
     model = isolated(saved_model, options.model, options.vae)
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch) / "images"
         write_images(data, options.steps * options.batch_size, options.resolution)
-        results = [isolated(run, model, data, options) for run in (run_plain, run_ours)]
+        *plain, ours = [
+            x for run in (run_plain, run_ours) for x in isolated(run, model, data, options)
+        ]
 
-    size = options.batch_size
-    plain, ours = (
-        (
-            size / statistics.median(r.step_seconds[1:]),
-            size * options.steps / r.total_seconds,
-            r.peak,
-        )
-        for r in results
-    )
+    ceiling, best = most_samples_per_second(options), max(plain, key=lambda result: result.warm)
+    rows = [["", "Samples/s, warm", "Samples/s, cold", "Peak GiB", "Share of the matrix rate"]]
+    rows += [
+        [x.name, *(f"{v:.3g}" for v in x[1:]), f"{x.warm / ceiling:.0%}"] for x in (*plain, ours)
+    ]
+    ratios = (f"{a / b:.2f}" for a, b in zip(ours[1:], best[1:], strict=True))
+    title = f"{options.model}, {options.resolution} px, {options.steps} steps"
     print_table(
-        f"{options.model}, {options.resolution} px, batch {size}, {DTYPES[options.precision]}",
-        [
-            ["", "Samples/s, warm", "Samples/s, cold", "Peak GiB"],
-            ["diffusers + peft", *(f"{value:.3g}" for value in plain)],
-            ["lcm_toolkit", *(f"{value:.3g}" for value in ours)],
-            ["Ratio", *(f"{a / b:.2f}" for a, b in zip(ours, plain, strict=True))],
-        ],
+        f"{title}, {DTYPES[options.precision]}", [*rows, ["Ratio to the fastest", *ratios, ""]]
     )
 
 

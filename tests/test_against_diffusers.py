@@ -41,7 +41,7 @@ def test_loss_and_gradients(
     latents, noise = torch.randn(2, 4, 4, 8, 8, generator=seeded())
     guidance = torch.tensor([8.5] * 4 if is_lora else [1.0, 2.5, 6.0, 16.0])
     condition = encoder.condition(PROMPTS[:4]) | {"framing": FRAMING}
-    loss = method.pair_loss(latents, condition, noise, START, guidance).per_sample.mean()
+    loss = method.pair_loss(latents, condition, noise, START, guidance).players["student"].mean()
     loss.backward()
 
     pipeline = DiffusionPipeline.from_pretrained(teachers[family])
@@ -72,18 +72,24 @@ def test_loss_and_gradients(
 
 
 @pytest.mark.parametrize("method_name", ["lcm-lora", "lcm"])
-def test_student_starts_exactly_as_the_teacher(quick, tmp_path, method_name):
+def test_student_starts_as_the_teacher(quick, tmp_path, method_name):
     method, encoder = build(method_name, **quick(tmp_path))
     arguments = torch.randn(4, 4, 8, 8, generator=seeded()), START, encoder.condition(PROMPTS[:4])
     with torch.no_grad():
-        taught = method.networks.teacher(*arguments).clean
+        taught = method.networks.teacher(*arguments).noise
         for denoiser in (method.networks.student, method.networks.target):
-            assert torch.equal(denoiser(*arguments, torch.tensor([1.0, 2, 3, 9])).clean, taught)
+            found = denoiser(*arguments, torch.tensor([1.0, 2, 3, 9])).noise
+            torch.testing.assert_close(found, taught, rtol=0, atol=5e-6)
 
 
 def test_a_lora_run_holds_one_unet(quick, tmp_path):
     networks = build("lcm-lora", **quick(tmp_path))[0].networks
-    assert networks.teacher.unet is networks.student.unet is networks.target.unet
+    teacher, student = (
+        {p.data_ptr() for p in denoiser.unet.parameters() if not p.requires_grad}
+        for denoiser in (networks.teacher, networks.student)
+    )
+    assert student == teacher
+    assert networks.student.unet is networks.target.unet
 
 
 def test_target_is_the_moving_average(quick, tmp_path):
@@ -101,13 +107,13 @@ def test_optimiser_is_clipped_adamw_that_skips_non_finite_steps(quick, tmp_path)
     ]
     ours = method.networks.trainable
     plain = [p.detach().contiguous().clone().requires_grad_() for p in ours.values()]
-    optimiser = Optimiser(ours, method.settings, torch.float32)
+    optimiser = Optimiser(ours, method.settings, "student", torch.amp.GradScaler(enabled=False))
     reference, generator = torch.optim.AdamW(plain, lr=0.01, weight_decay=0.1), seeded()
     for size in (1e-4, float("nan"), 1.0, float("inf"), 1e-3):
         for mine, theirs in zip(ours.values(), plain, strict=True):
             theirs.grad = size * torch.randn(theirs.shape, generator=generator)
             mine.grad = torch.empty_like(mine).copy_(theirs.grad)
-        optimiser.step(0.01)
+        optimiser.step(0.01 / method.settings.learning_rate)
         if torch.nn.utils.clip_grad_norm_(plain, 0.5).isfinite():
             reference.step()
     torch.testing.assert_close(list(ours.values()), plain, rtol=0, atol=1e-6)

@@ -14,6 +14,7 @@ import lcm_toolkit
 from benchmarks.random_models import ARCHITECTURES
 from lcm_toolkit.cli import main
 from lcm_toolkit.diffusion.randomness import Randomness, Stream
+from lcm_toolkit.methods.base import Turn
 from lcm_toolkit.methods.settings import training_settings
 from lcm_toolkit.training.plan import Plan
 
@@ -185,7 +186,10 @@ def test_estimates_are_near_the_real_sizes(quick, students, tmp_path, method_nam
     clean = torch.zeros(1, *encoder.family.latent_shape(128))
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         method.loss(
-            clean, encoder.condition(["a"]), Randomness(0, Stream.TRAINING, [0], clean.device)
+            clean,
+            encoder.condition(["a"]),
+            Randomness(0, Stream.TRAINING, [0], clean.device),
+            Turn(),
         )
     assert 0.9 < footprint.activations / sum(saved.values()) < 1.6
 

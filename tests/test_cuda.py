@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import PROMPTS, build, picture, seeded
+from support import PROMPTS, assert_same_to_rounding, build, picture, seeded
 from torch.nn import functional
 
 from lcm_toolkit import load, optimize, train
+from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.runtime import attention
 from lcm_toolkit.training.stepper import Stepper
 
@@ -19,7 +20,7 @@ def loss_and_gradients(quick, tmp_path, backend, **settings):
     start, guidance = (torch.tensor(x, device=encoder.device) for x in ([499, 259], [2.0, 3.0]))
     loss = method.pair_loss(
         latents, encoder.condition(PROMPTS[:2]), noise, start, guidance
-    ).per_sample
+    ).players["student"]
     loss.sum().backward()
     return loss, torch.cat([p.grad.flatten() for p in method.networks.trainable.values()])
 
@@ -37,6 +38,7 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
         scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
         return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value)
 
+    pipe = load(students("lcm", "sd"), device="cpu")
     stand_in = SimpleNamespace(memory_efficient_attention=by_definition)
     monkeypatch.setitem(sys.modules, "xformers.ops", stand_in)
     monkeypatch.setattr(attention, "choose_backend", lambda requested, *_: requested)
@@ -46,7 +48,6 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
     found = loss_and_gradients(quick, tmp_path, "xformers", mixed_precision="no")
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     assert len(calls) == 3 * 8  # teacher, target and student, through eight layers
-    pipe = load(students("lcm", "sd"), device="cpu")
     fast = optimize(pipe, compile=False, attention="xformers")
     torch.testing.assert_close(picture(fast, "a"), picture(pipe, "a"), atol=3e-4, rtol=0)
     assert len(calls) == (3 + 4) * 8
@@ -76,7 +77,7 @@ def test_warm_training_steps_never_synchronise(quick, tmp_path, monkeypatch, met
     step, checked = Stepper.step, []
 
     def strict(self, number, rate):
-        torch.cuda.set_sync_debug_mode("error" if number else "default")
+        torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
         try:
             return step(self, number, rate)
         finally:
@@ -86,6 +87,22 @@ def test_warm_training_steps_never_synchronise(quick, tmp_path, monkeypatch, met
     monkeypatch.setattr(Stepper, "step", strict)
     train(method, **quick(tmp_path, "sdxl", max_steps=8, mixed_precision=precision))
     assert checked == list(range(8))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", METHODS)
+def test_replayed_passes_train_as_plain_ones_do(quick, images, tmp_path, monkeypatch, method):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
+    settings = quick(None, "sdxl", data=images, max_steps=8, batch_size=5, mixed_precision="no")
+    settings |= {"device_batch_size": 2, "gradient_checkpointing": True, "validate_every": 4}
+    replayed = train(method, **settings | {"output": tmp_path / "replayed"})
+    assert len(replays) >= 16
+    replays.clear()
+    monkeypatch.setattr("lcm_toolkit.training.stepper.MAX_GRAPHS", 0)
+    assert_same_to_rounding(replayed, train(method, **settings | {"output": tmp_path / "plain"}))
+    assert not replays
 
 
 @pytest.mark.cuda

@@ -265,9 +265,9 @@ def test_buckets_reach_the_unet_with_sdxls_true_sizes(quick, tmp_path, monkeypat
     (tmp_path / "square.json").write_text('{"original_width": 900, "original_height": 800}')
     loss, seen = LatentConsistency.loss, set()
 
-    def watched(self, clean, condition, random):
+    def watched(self, clean, condition, *others):
         seen.update((clean.shape[-2:], tuple(row)) for row in condition["framing"].int().tolist())
-        return loss(self, clean, condition, random)
+        return loss(self, clean, condition, *others)
 
     monkeypatch.setattr(LatentConsistency, "loss", watched)
     train("lcm-lora", **quick(tmp_path / "run", "sdxl", data=tmp_path, resolution=48, max_steps=1))

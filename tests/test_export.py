@@ -27,7 +27,7 @@ from lcm_toolkit.cli import run
 from lcm_toolkit.diffusion.samplers import jump_and_renoise
 from lcm_toolkit.export.lora_file import lora_header, lora_tensors
 from lcm_toolkit.models.autoencoder import Autoencoder
-from lcm_toolkit.models.lora import Adapters, factors_of
+from lcm_toolkit.models.lora import factors_of, with_adapters
 
 RUNS = [(m, f) for m in ("lcm-lora", "lcm") for f in ("sd", "sd-v", "sdxl", "pixel")]
 PROMPT, GUIDANCE = "a red fox", 2.0
@@ -61,7 +61,8 @@ def trained_picture(method_name, student, family, trained=True):
     method, encoder = build(method_name, config=student / "config.yaml")
     networks = method.networks
     if trained:
-        networks.student.unet.load_state_dict(last_checkpoint(student), strict=False)
+        for name, weight in last_checkpoint(student).items():
+            networks.trainable[name].data.copy_(weight)
     generator, shape = seeded(), encoder.family.latent_shape(encoder.resolution)
     noises = torch.stack([torch.randn(1, *shape, generator=generator) for _ in range(4)])
     visited = [799, 599, 399, 199] if family == "pixel" else [999, 759, 499, 259]
@@ -93,7 +94,7 @@ def test_stock_diffusers_loads_every_lora_layer(students, stock_pictures, family
 def full_size_lora(name):
     with torch.device("meta"):
         unet = UNet2DConditionModel(**ARCHITECTURES[name]["unet"])
-        Adapters(unet, rank=64, alpha=8)
+        unet = with_adapters(unet, rank=64, alpha=8)
     layers = factors_of(dict(unet.named_parameters()), alpha=8)
     family = SimpleNamespace(name="sdxl" if name == "sdxl" else "sd", skeleton=unet)
     return layers, lora_tensors(layers, family)

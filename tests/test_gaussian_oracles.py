@@ -13,6 +13,7 @@ from lcm_toolkit.diffusion.randomness import Randomness, Stream
 from lcm_toolkit.diffusion.samplers import jump_and_renoise, lcm_scheduler, solve_ode
 from lcm_toolkit.diffusion.schedule import PREDICTION_TYPES, Estimate, NoiseSchedule, per_sample
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.methods.base import Turn
 from lcm_toolkit.methods.lcm import LatentConsistency
 from lcm_toolkit.models.denoiser import Denoiser
 
@@ -86,7 +87,7 @@ def residual(prediction_type, skip, student_scale, teacher_scale=4.0):
     clean, noise = normal(2, 256)
     start, guidance = torch.full((256,), 499), torch.full((256,), teacher_scale)
     loss = method.pair_loss(clean * SPREAD + TEXT_MEAN, text(256), noise, start, guidance)
-    return loss.per_sample.mean().sqrt().item()
+    return loss.players["student"].mean().sqrt().item()
 
 
 @pytest.mark.parametrize("prediction_type", PREDICTION_TYPES)
@@ -137,7 +138,7 @@ def test_training_covers_every_timestep_that_sampling_or_a_skip_reaches(skip):
     method = LatentConsistency(settings, SimpleNamespace(schedule=schedule_for(), grid_spacing=20))
     method.pair_loss = lambda clean, condition, noise, start, guidance: set(start.tolist())
     random = Randomness(0, Stream.TRAINING, range(12_000), CPU)
-    trained = method.loss(torch.zeros(12_000, 1), {}, random)
+    trained = method.loss(torch.zeros(12_000, 1), {}, random, Turn())
     sampler = LCMScheduler()
     sampler.set_timesteps(50)
     assert set(sampler.timesteps.tolist()) <= trained <= set(range(1000))

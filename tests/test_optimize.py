@@ -26,8 +26,9 @@ from support import picture, seeded, waits_for_device
 
 from lcm_toolkit import ToolkitError, load, optimize
 from lcm_toolkit.inference import engine
-from lcm_toolkit.inference.rewrites import FoldedUpsample
 from lcm_toolkit.runtime.graphs import KEPT_GRAPHS, Replayed
+from lcm_toolkit.runtime.rewrites import FoldedUpsample
+from lcm_toolkit.runtime.twins import Streamliner
 
 PROMPT = "a red fox"
 CALLS = [
@@ -150,7 +151,7 @@ def test_later_changes_to_the_models_take_effect(students, extra):
 def test_nothing_is_rebuilt_while_nothing_changes(students, monkeypatch):
     fast = pair(students("lcm-lora", "sdxl"))[1]
     fast(PROMPT)
-    monkeypatch.setattr(engine, "streamlined", lambda *_: pytest.fail("rebuilt"))
+    monkeypatch.setattr(engine, "Streamliner", lambda *_, **__: pytest.fail("rebuilt"))
     first = picture(fast, PROMPT)
     with torch.inference_mode():
         for call in CALLS[:-2]:
@@ -239,8 +240,9 @@ def test_the_tiny_decoder_is_diffusers_own(students, tmp_path, extra):
 def test_the_folded_upsample_is_exact(channels, height, width):
     torch.manual_seed(channels)
     plain = Upsample2D(channels, use_conv=True, out_channels=3)
-    x = torch.randn(2, channels, height, width)
-    torch.testing.assert_close(FoldedUpsample(plain)(x), plain(x))
+    x, twin = torch.randn(2, channels, height, width), Streamliner(torch.float32).twin(plain)
+    assert isinstance(twin, FoldedUpsample)
+    torch.testing.assert_close(twin(x), plain(x))
 
 
 def test_replay_bookkeeping_on_a_stand_in_graph(monkeypatch):

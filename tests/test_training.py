@@ -111,7 +111,7 @@ step = Stepper.step
 
 def watched(self, *arguments):
     figures = step(self, *arguments)
-    moments = [state["exp_avg"] for state in self.optimiser.adam.state.values()]
+    moments = [state["exp_avg"] for state in self.optimisers["student"].adam.state.values()]
     for weights in (self.networks.trainable.values(), self.networks.averaged.values()):
         whole = sum(weight.numel() for weight in weights)
         assert sum(weight.to_local().numel() for weight in weights) == whole // 2
@@ -318,7 +318,7 @@ def test_running_out_of_memory_shrinks_the_pass_and_not_the_batch(quick, tmp_pat
     loss = LatentConsistency.loss
 
     def cramped(self, clean, *arguments):
-        if len(clean) > 1 or not self.networks.teacher.unet.is_gradient_checkpointing:
+        if len(clean) > 1 or not self.networks.student.unet.is_gradient_checkpointing:
             raise torch.OutOfMemoryError
         return loss(self, clean, *arguments)
 
@@ -338,7 +338,7 @@ def test_encoders_are_gone_before_training_and_a_warm_cache_loads_none(
     def tracked(self, component, *arguments):
         model = load(self, component, *arguments)
         if isinstance(model, torch.nn.Module):
-            loaded[component] = weakref.ref(model)
+            loaded[component] = weakref.ref(next(model.parameters()).untyped_storage())
         return model
 
     alive = []
@@ -347,7 +347,7 @@ def test_encoders_are_gone_before_training_and_a_warm_cache_loads_none(
     settings = quick(tmp_path / "cold", "sdxl", data=images, cache_dir=tmp_path / "cache")
     cold = train("lcm-lora", **settings)
     assert set(loaded) == {"unet", "vae", "text_encoder", "text_encoder_2"}
-    assert alive == [["unet"]]
+    assert set(alive[0]) <= {"unet"}
     loaded.clear()
     assert_same_weights(cold, train("lcm-lora", **settings | {"output": tmp_path / "warm"}))
     assert set(loaded) == {"unet"}

@@ -18,13 +18,15 @@ from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, read_image
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
 from lcm_toolkit.diffusion.samplers import solve_ode
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.models.autoencoder import Autoencoder, vae_dtype
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition, Framing, TextEncoder
 from lcm_toolkit.settings import TrainSettings
 
-READER_THREADS = 8
+READER_THREADS = 16
 PIXELS_PER_CHUNK = 4 * 512**2
+# Images are read side by side, and the VAE takes as many at a time as suits it.
+PIXELS_PER_READING = 16 * 1024**2
 
 
 class Sample(NamedTuple):
@@ -49,9 +51,10 @@ class Encoded:
         return [sample for sample, repeats in pairs for _ in range(repeats // common)]
 
 
-def chunk_size(resolution: int) -> int:
+def chunk_size(resolution: int, reading: bool = False) -> int:
     """Samples per network call. It is part of the result's rounding, so the layout has no say."""
-    return max(1, min(32, PIXELS_PER_CHUNK // resolution**2))
+    pixels = PIXELS_PER_READING if reading else PIXELS_PER_CHUNK
+    return max(1, min(32, pixels // resolution**2))
 
 
 def chunks(count: int, resolution: int) -> list[range]:
@@ -92,7 +95,7 @@ class Encoder:
 
     @cached_property
     def _autoencoder(self) -> Autoencoder:
-        return Autoencoder(self.family, self.device)
+        return Autoencoder(self.family, self.device, self.teacher.dtype)
 
     def condition(self, prompts: Sequence[str]) -> Condition:
         """The prompts' embeddings on the device, with the framing of an uncropped picture."""
@@ -107,7 +110,8 @@ class Encoder:
 
     def encode_images(self, examples: Sequence[Example]) -> Encoded:
         vae = self.family.source.fingerprint(*self.family.image_components)
-        recipe = [vae, READER_VERSION, self.family.latent_shape(self.resolution), self.bucket_step]
+        shape, dtype = self.family.latent_shape(self.resolution), vae_dtype(self.teacher.dtype)
+        recipe = [vae, str(dtype), READER_VERSION, shape, self.bucket_step]
         result, keys = Encoded(), {}
         for index, example in enumerate(examples):
             assert example.image
@@ -145,7 +149,9 @@ class Encoder:
         for alike in shapes.values():
             names, images, framings = zip(*alike, strict=True)
             if any(key not in self.cache for key in names):
-                mean, spread = self._autoencoder.encode(torch.stack(images))
+                mean, spread = self._autoencoder.encode(
+                    torch.stack([x.to(self.device) for x in images])
+                )
                 frames = torch.tensor(framings, dtype=torch.float32)
                 self._store(list(names), {"mean": mean, "spread": spread, "framing": frames}, "VAE")
         return {index: faults[key] for index, key in keys.items() if key in faults}

@@ -1,11 +1,16 @@
 """Random numbers that depend on a sample's number alone, never on batch layout or device."""
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Recipe = Callable[[np.random.Generator], Any]
 
 
 class Stream(IntEnum):
@@ -27,23 +32,52 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-class Randomness:
-    """One generator per sample of a batch. Every draw returns one row per sample."""
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For initialising layers on the CPU, without disturbing the caller's generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class Draws(ABC):
+    """Every draw returns one row per sample of a batch."""
+
+    @abstractmethod
+    def draw(self, recipe: Recipe) -> Tensor: ...
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        size = tuple(shape)
+        return self.draw(lambda generator: generator.standard_normal(size, np.float32))
+
+    def uniform(self, low: float, high: float, count: int | None = None) -> Tensor:
+        return self.draw(lambda generator: np.float32(generator.uniform(low, high, count)))
+
+    def integers(self, count: int) -> Tensor:
+        return self.draw(lambda generator: generator.integers(count))
+
+
+class Randomness(Draws):
+    """One generator per sample."""
 
     def __init__(
         self, seed: int, stream: Stream, samples: Iterable[int], device: torch.device
     ) -> None:
         self.generators = [np.random.default_rng([seed, stream, sample]) for sample in samples]
         self.device = device
+        self.history: list[Recipe] = []
 
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        return self._stack([g.standard_normal(tuple(shape), np.float32) for g in self.generators])
+    def draw(self, recipe: Recipe) -> Tensor:
+        self.history.append(recipe)
+        rows = np.stack([recipe(generator) for generator in self.generators])
+        return send(torch.from_numpy(rows), self.device)
 
-    def uniform(self, low: float, high: float) -> Tensor:
-        return self._stack([np.float32(g.uniform(low, high)) for g in self.generators])
 
-    def integers(self, count: int) -> Tensor:
-        return self._stack([g.integers(count) for g in self.generators])
+class Predrawn(Draws):
+    """Hands out tensors that were drawn beforehand, in order."""
 
-    def _stack(self, rows: list) -> Tensor:
-        return send(torch.from_numpy(np.stack(rows)), self.device)
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = iter(tensors)
+
+    def draw(self, recipe: Recipe) -> Tensor:
+        return next(self._tensors)

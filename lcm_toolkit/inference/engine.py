@@ -6,14 +6,14 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lcm_toolkit.diffusion.samplers import jump_and_renoise
 from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule
-from lcm_toolkit.inference.rewrites import FusedAttention, streamlined
-from lcm_toolkit.runtime.attention import backend_for, xformers_attention
+from lcm_toolkit.runtime.attention import kernel_for
 from lcm_toolkit.runtime.graphs import Replayed, compile_regions
 from lcm_toolkit.runtime.precision import has_bf16
+from lcm_toolkit.runtime.rewrites import FusedAttention
+from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 from lcm_toolkit.runtime.watch import Watch
 
 T = TypeVar("T")
@@ -36,14 +36,12 @@ class Derived(Generic[T]):
 
 class FastUNet:
     def __init__(self, unet: Any, attention: str, compiled: bool) -> None:
-        backend = backend_for(unet, attention, unet.device, unet.dtype)
-        sdpa = functional.scaled_dot_product_attention
-        self.twin = streamlined(
-            unet, unet.dtype, xformers_attention if backend == "xformers" else sdpa
-        )
+        kernel = kernel_for(unet, attention, unet.device, unet.dtype)
+        fuse = compiled and can_fuse(unet.device)
+        self.twin = Streamliner(unet.dtype, kernel, fuse).twin(unet)
         fused = (module for module in self.twin.modules() if isinstance(module, FusedAttention))
         self._text_readers = [module for module in fused if module.to_q is not None]
-        if compiled:
+        if compiled and unet.device.type != "cuda":
             compile_regions(self.twin)
         self.step = Replayed(self._step, unet.device)
 
@@ -71,9 +69,9 @@ class FastDecoder:
         self.dtype = vae.dtype
         if widen and overflows_fp16(vae):
             self.dtype = torch.bfloat16 if has_bf16(vae.device) else torch.float32
-        self.twin = streamlined(vae, self.dtype, functional.scaled_dot_product_attention)
+        self.twin = Streamliner(self.dtype, fuse=compiled and can_fuse(vae.device)).twin(vae)
         self.twin.encoder = None
-        if compiled:
+        if compiled and vae.device.type != "cuda":
             compile_regions(self.twin.decoder)
         self.decode = Replayed(self, vae.device)
 

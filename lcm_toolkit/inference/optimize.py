@@ -22,7 +22,7 @@ from lcm_toolkit.pipelines.few_step import (
     finite_stages,
     raise_if_non_finite,
 )
-from lcm_toolkit.runtime.attention import backend_for
+from lcm_toolkit.runtime.attention import kernel_for
 from lcm_toolkit.runtime.graphs import Replayed, room_for_regions
 
 TINY_DECODERS = {False: "madebyollin/taesd", True: "madebyollin/taesdxl"}
@@ -50,7 +50,7 @@ def optimize(
         pipe, "vae"
     ):
         raise ToolkitError("optimize takes an SD or SDXL pipeline whose U-Net is not yet compiled.")
-    backend_for(pipe.unet, attention, pipe.unet.device, pipe.unet.dtype)
+    kernel_for(pipe.unet, attention, pipe.unet.device, pipe.unet.dtype)
     is_xl = hasattr(pipe, "text_encoder_2")
     tiny = TINY_DECODERS[is_xl] if tiny_decoder is True else tiny_decoder
     fast = copy.copy(pipe)

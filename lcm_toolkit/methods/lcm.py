@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lcm_toolkit.diffusion.distances import huber, squared_error
-from lcm_toolkit.diffusion.randomness import Randomness
+from lcm_toolkit.diffusion.randomness import Draws
 from lcm_toolkit.diffusion.samplers import consistency_output
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.base import Loss, Method
+from lcm_toolkit.methods.base import Loss, Method, Turn
 from lcm_toolkit.methods.settings import LcmSettings
 from lcm_toolkit.models.families import Condition
 
@@ -27,7 +27,7 @@ class LatentConsistency(Method):
         if settings.skip_steps >= len(schedule):
             raise ToolkitError(f"--skip-steps must be below the {len(schedule)} timesteps.")
 
-    def loss(self, clean: Tensor, condition: Condition, random: Randomness) -> Loss:
+    def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss:
         # Train every timestep that sampling visits, and every one that a skip from them lands on.
         spacing = math.gcd(self.settings.skip_steps, self.networks.grid_spacing)
         start = (random.integers(len(self.networks.schedule) // spacing) + 1) * spacing - 1
@@ -61,4 +61,4 @@ class LatentConsistency(Method):
             if self.settings.loss == "huber"
             else squared_error(prediction, target)
         )
-        return Loss(distance, {"teacher": stepped, "student": distance})
+        return Loss({"student": distance}, {"teacher": stepped, "student": distance})

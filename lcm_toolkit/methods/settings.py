@@ -25,6 +25,12 @@ class MethodSettings(TrainSettings):
             raise ValueError("--guidance takes the lower end of its range first.")
         return self
 
+    def peak_rate(self, player: str) -> float:
+        return self.learning_rate
+
+    def adam_betas(self, player: str) -> tuple[float, float]:
+        return 0.9, 0.999
+
 
 class LcmSettings(MethodSettings):
     """Latent consistency distillation of all weights, with a guidance input."""

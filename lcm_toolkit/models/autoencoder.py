@@ -1,23 +1,33 @@
 """Between pixels in [-1, 1] and the space that a family's U-Net works in."""
 
 import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from lcm_toolkit.models.families import Family
+from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
 PIXELS_PER_CALL = 1024 * 1024
 
 
-class Autoencoder:
-    """The family's VAE, always in fp32 since SDXL's overflows fp16; the identity for pixels."""
+def vae_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Never fp16, which SDXL's VAE overflows."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
-    def __init__(self, family: Family, device: torch.device) -> None:
-        self.device, self.downscale = device, family.downscale
+
+class Autoencoder:
+    """The family's VAE, or the identity for pixels. It takes and gives fp32."""
+
+    def __init__(
+        self, family: Family, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.device, self.downscale, self.dtype = device, family.downscale, vae_dtype(dtype)
         self.channels = family.skeleton.config.in_channels
         self.vae = None
         if family.image_components:
-            self.vae = family.source.load("vae").to(device, memory_format=torch.channels_last)
+            vae = family.source.load("vae", self.dtype).to(device)
+            self.vae = Streamliner(self.dtype, fuse=can_fuse(device)).twin(vae)
             config = self.vae.config
             self.centre = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
             spread = torch.tensor(config.latents_std or [1.0], device=device).view(-1, 1, 1)
@@ -31,9 +41,10 @@ class Autoencoder:
             if self.channels == 1:
                 pixels = rgb_to_grayscale(pixels)
             return pixels, torch.zeros_like(pixels[:, :1, :1, :1])
-        posteriors = [self.vae.encode(part).latent_dist for part in _split(pixels, 1)]
-        mean = torch.cat([posterior.mean for posterior in posteriors])
-        spread = torch.cat([posterior.std for posterior in posteriors])
+        parts = _split(pixels.to(self.dtype), 1)
+        moments = torch.cat([self.vae.encode(part).latent_dist.parameters for part in parts])
+        posterior = DiagonalGaussianDistribution(moments.float())
+        mean, spread = posterior.mean, posterior.std
         return (mean - self.centre) * self.scale, spread * self.scale
 
     @torch.no_grad()
@@ -41,7 +52,8 @@ class Autoencoder:
         if self.vae is None:
             return latents
         latents = latents.to(self.device) / self.scale + self.centre
-        return torch.cat([self.vae.decode(part).sample for part in _split(latents, self.downscale)])
+        parts = _split(latents.to(self.dtype), self.downscale)
+        return torch.cat([self.vae.decode(part).sample for part in parts]).float()
 
 
 def _split(images: Tensor, downscale: int) -> tuple[Tensor, ...]:

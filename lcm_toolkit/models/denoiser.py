@@ -1,8 +1,6 @@
 """The one call through which methods see every network."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -47,13 +45,12 @@ def add_guidance_input(unet: nn.Module) -> nn.Module:
 
 @dataclass
 class Denoiser:
-    """A U-Net in one role. With LoRA, teacher and student differ only in `role`."""
+    """A U-Net in one role. With LoRA, all roles share their frozen weights."""
 
     unet: nn.Module
     family: Family
     schedule: NoiseSchedule
     dtype: torch.dtype
-    role: Callable[[], AbstractContextManager] = nullcontext
     # The guidance features that it learns from; the weights of the others stay zero.
     guidance_mask: Tensor | None = None
     # Guidance's second branch; entries it lacks, such as SDXL's framing, are shared.
@@ -67,7 +64,9 @@ class Denoiser:
         if self.guidance_mask is not None and guidance is not None:
             arguments["timestep_cond"] = guidance_features(guidance) * self.guidance_mask
         sample = noisy.contiguous(memory_format=torch.channels_last)
-        with self.role(), autocast(noisy.device, self.dtype):
+        if self.dtype != torch.float32:
+            sample = sample.to(self.dtype)
+        with autocast(noisy.device, self.dtype):
             output = self.unet(sample, timesteps, **arguments).sample
         return self.schedule.estimate(output.to(noisy.dtype), noisy, timesteps)
 

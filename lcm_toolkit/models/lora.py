@@ -1,13 +1,12 @@
 """peft adapters on a frozen U-Net, which then serves as teacher and student at once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+
+from lcm_toolkit.runtime.twins import frozen_twin
 
 ADAPTER = "default"
 # The layers that the published LCM-LoRAs adapt.
@@ -30,29 +29,15 @@ class LoraFactors(NamedTuple):
         return (product * (self.alpha / len(self.down))).view(-1, *self.down.shape[1:])
 
 
-class Adapters:
-    """Adds trainable fp32 adapters to `unet`, drawing their start from the global generator."""
-
-    def __init__(self, unet: nn.Module, rank: int, alpha: float) -> None:
-        inject_adapter_in_model(
-            LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(TARGETS)), unet, ADAPTER
-        )
-        self.layers = [module for module in unet.modules() if isinstance(module, LoraLayer)]
-        for layer in self.layers:
-            layer.lora_A.to(torch.float32)
-            layer.lora_B.to(torch.float32)
-            layer.cast_input_dtype_enabled = False  # autocast does it, without an fp32 copy
-
-    @contextmanager
-    def disabled(self) -> Iterator[None]:
-        """Compute as the teacher. peft's own switch also walks every parameter, twice a step."""
-        for layer in self.layers:
-            layer._disable_adapters = True
-        try:
-            yield
-        finally:
-            for layer in self.layers:
-                layer._disable_adapters = False
+def with_adapters(unet: nn.Module, rank: int, alpha: float) -> Any:
+    """A twin with trainable fp32 adapters, which draw their start from the global generator."""
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(TARGETS))
+    twin = inject_adapter_in_model(config, frozen_twin(unet), ADAPTER)
+    for factor in twin.parameters():
+        if factor.requires_grad:
+            layout = torch.channels_last if factor.ndim == 4 else torch.contiguous_format
+            factor.data = factor.data.to(torch.float32, memory_format=layout)
+    return twin
 
 
 def factors_of(weights: dict[str, Tensor], alpha: float) -> dict[str, LoraFactors]:

@@ -3,18 +3,26 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 
+from lcm_toolkit.diffusion.randomness import seeded
 from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input, smooth_guidance_features
 from lcm_toolkit.models.families import Family
-from lcm_toolkit.models.lora import Adapters
+from lcm_toolkit.models.lora import with_adapters
+from lcm_toolkit.runtime.attention import kernel_for, set_attention
+from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
 from lcm_toolkit.runtime.sharding import own_slice, shard
+from lcm_toolkit.runtime.twins import Streamliner, can_fuse
+
+Weights = dict[str, nn.Parameter]
 
 # An epsilon network's errors reach its clean estimate times 1 / alpha: at most 15 in Stable
 # Diffusion, but 157 at the end of DDPM's linear schedule.
@@ -43,11 +51,14 @@ class Networks:
     teacher: Denoiser
     student: Denoiser
     target: Denoiser
+    # A second denoiser that learns, for the methods that want one.
+    critic: Denoiser | None
     schedule: NoiseSchedule
     grid_spacing: int
-    trainable: dict[str, nn.Parameter]
+    trainable: Weights
+    critic_weights: Weights
     # The target's own copies of the trainable weights, if it keeps a moving average.
-    averaged: dict[str, nn.Parameter]
+    averaged: Weights
     ema_decay: float
 
     def update_target(self) -> None:
@@ -56,6 +67,12 @@ class Networks:
             update(
                 *(list(map(own_slice, x.values())) for x in (self.averaged, self.trainable)), None
             )
+
+    def checkpoint_gradients(self) -> None:
+        # No layer draws random numbers, and a CUDA graph could not save the generator's state.
+        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        for denoiser in filter(None, (self.student, self.critic)):
+            cast(Any, denoiser.unet).enable_gradient_checkpointing(recompute)
 
 
 def build_networks(
@@ -68,38 +85,72 @@ def build_networks(
     ema_decay: float,
     guidance_span: float,
     smooth_guidance: bool,
+    with_critic: bool,
+    attention: str,
     sharded: bool,
     seed: int,
 ) -> Networks:
     """Frozen weights are held in `dtype`, trainable ones in fp32."""
-    unet = family.source.load("unet", dtype if lora_rank else torch.float32)
-    teacher = Denoiser(unet, family, family.schedule.to(device), dtype)
-    student = replace(teacher, schedule=student_schedule(family, lora_rank > 0).to(device))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    frozen = _placed(family.source.load("unet", dtype), device)
+
+    def learner() -> Any:
         if lora_rank:
-            teacher.role = Adapters(unet, lora_rank, lora_alpha).disabled
-        else:
-            teacher.unet = family.source.load("unet", dtype)
-            unet.requires_grad_(True)
-            if family.reads_text:
-                # Even at a fixed guidance: its presence stops stock pipelines guiding again.
-                add_guidance_input(unet).requires_grad_(guidance_span > 0)
-            if guidance_span:
-                mask = smooth_guidance_features(guidance_span if smooth_guidance else 0)
-                student.guidance_mask = mask.to(device)
+            return with_adapters(frozen, lora_rank, lora_alpha)
+        return family.source.load("unet").requires_grad_(True)
+
+    with seeded(seed):
+        unets = {"student": learner()}
+        if family.reads_text and not lora_rank:
+            # Even at a fixed guidance: its presence stops stock pipelines guiding again.
+            add_guidance_input(unets["student"]).requires_grad_(guidance_span > 0)
+        if with_critic:
+            unets["critic"] = learner()
+    if ema_decay:
+        unets["target"] = copy.deepcopy(unets["student"]).requires_grad_(False)
+    for unet in () if lora_rank else unets.values():
+        (shard if sharded else _placed)(unet, device)
+
+    weights = {role: trainable_weights(unet) for role, unet in unets.items()}
+    if ema_decay:
+        weights["target"] = {
+            name: unets["target"].get_parameter(name) for name in weights["student"]
+        }
+    kernel = kernel_for(frozen, attention, device, dtype)
+    live = (weight for some in weights.values() for weight in some.values())
+    streamliner = Streamliner(dtype, kernel, can_fuse(device), live)
+
+    def denoiser(unet: Any, schedule: NoiseSchedule) -> Denoiser:
+        if unet is frozen or not sharded:  # FSDP hooks into the very modules that it was given
+            unet = streamliner.twin(unet)
+        set_attention(unet, kernel)
+        if device.type == "cpu" and dtype == torch.float32 and not sharded:
+            use_cpu_kernels(unet)
+        return Denoiser(unet, family, schedule.to(device), dtype)
+
+    student = denoiser(unets["student"], student_schedule(family, lora_rank > 0))
+    if guidance_span:
+        mask = smooth_guidance_features(guidance_span if smooth_guidance else 0)
+        student.guidance_mask = mask.to(device)
     target = replace(student)
     if ema_decay:
-        target.unet = copy.deepcopy(unet).requires_grad_(False)
-    for network in dict.fromkeys((teacher.unet, unet, target.unet)):
-        if sharded and network is not teacher.unet:
-            shard(network, device)
-        else:
-            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    trainable = {name: p for name, p in unet.named_parameters() if p.requires_grad}
-    averaged = {name: target.unet.get_parameter(name) for name in trainable if ema_decay}
-    spacing = grid_spacing(family.schedule)
+        target.unet = denoiser(unets["target"], student.schedule).unet
     return Networks(
-        teacher, student, target, student.schedule, spacing, trainable, averaged, ema_decay
+        denoiser(frozen, family.schedule),
+        student,
+        target,
+        denoiser(unets["critic"], family.schedule) if with_critic else None,
+        student.schedule,
+        grid_spacing(family.schedule),
+        weights["student"],
+        weights.get("critic", {}),
+        weights.get("target", {}),
+        ema_decay,
     )
+
+
+def trainable_weights(network: nn.Module) -> Weights:
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+
+
+def _placed(unet: Any, device: torch.device) -> Any:
+    return unet.to(device, memory_format=torch.channels_last)

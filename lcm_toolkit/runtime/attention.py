@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.runtime.precision import synchronize
 
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 
 def xformers_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Takes SDPA's layout (batch, heads, tokens, width); xformers puts tokens before heads."""
@@ -93,14 +95,13 @@ def _standard_layers(unet: nn.Module) -> list[Any]:
     return [layer for layer in layers if isinstance(layer.processor, AttnProcessor2_0)]
 
 
-def backend_for(unet: nn.Module, requested: str, device: torch.device, dtype: torch.dtype) -> str:
+def kernel_for(unet: nn.Module, requested: str, device: torch.device, dtype: torch.dtype) -> Kernel:
     width = next((layer.inner_dim // layer.heads for layer in _standard_layers(unet)), 64)
-    return choose_backend(requested, width, device, dtype)
+    is_sdpa = choose_backend(requested, width, device, dtype) == "sdpa"
+    return functional.scaled_dot_product_attention if is_sdpa else xformers_attention
 
 
-def set_attention(
-    unet: nn.Module, requested: str, device: torch.device, dtype: torch.dtype
-) -> None:
-    if backend_for(unet, requested, device, dtype) == "xformers":
+def set_attention(unet: nn.Module, kernel: Kernel) -> None:
+    if kernel is xformers_attention:
         for layer in _standard_layers(unet):
             layer.set_processor(XformersProcessor())

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lcm_toolkit.runtime.low_rank import LowRankLinear
+
 MIN_WEIGHTS = 100_000
 # Above this many positions in a batch, a real convolution repays its rearranging.
 MAX_POSITIONS = 256
@@ -60,6 +62,8 @@ def use_cpu_kernels(network: nn.Module) -> None:
             continue
         if type(layer) is nn.Linear:
             layer.__class__ = FrozenLinear
+        elif isinstance(layer, LowRankLinear):
+            layer.product = _product
         elif type(layer) is nn.Conv2d and _keeps_size(layer):
             layer.__class__ = FrozenConv2d
 

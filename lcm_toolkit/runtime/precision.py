@@ -31,12 +31,14 @@ def training_precision(requested: str | None, device: torch.device) -> str:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    """Without its cache of cast weights, which a CUDA graph cannot hold."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 def device_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        allowed = torch.cuda.get_per_process_memory_fraction(device.index)
+        return int(allowed * torch.cuda.get_device_properties(device).total_memory)
     return psutil.virtual_memory().total
 
 

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
 
@@ -25,7 +25,6 @@ class Team:
             gradient_accumulation_steps=1,
             log_with=trackers or None,
             project_dir=log_folder,
-            kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )
         if self.accelerator.distributed_type not in SUPPORTED:
             raise ToolkitError(

@@ -18,7 +18,7 @@ from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import save_sheet
 from lcm_toolkit.training.budget import PASSES_PER_SAMPLE, Budget
 from lcm_toolkit.training.checkpoints import QUALITY, Checkpoints, State
-from lcm_toolkit.training.optimiser import learning_rate
+from lcm_toolkit.training.optimiser import rate_share
 from lcm_toolkit.training.stepper import Stepper
 from lcm_toolkit.training.validation import Validator
 
@@ -91,19 +91,24 @@ class Loop:
         for every in filter(None, (settings.checkpoint_every, settings.validate_every)):
             stops.append((state.step // every + 1) * every)
         steps = range(state.step, min(stops))
-        rates = [learning_rate(settings, step, orders.total_steps) for step in steps]
-        figures = self._collect(list(map(self.stepper.step, steps, rates)))
+        shares = [rate_share(settings, step, orders.total_steps) for step in steps]
+        figures = self._collect(list(map(self.stepper.step, steps, shares)))
 
         seconds = (time.perf_counter() - started) / len(steps)
         self._seconds_per_step = (seconds + (self._seconds_per_step or seconds)) / 2
         state.step, state.seconds = steps.stop, self.budget.spent
         rows = []
-        for step, rate, values in zip(steps, rates, figures, strict=True):
+        for step, share, values in zip(steps, shares, figures, strict=True):
             self._note_health(values)
             measured = {
-                k: values[k] if math.isfinite(values[k]) else None for k in ("loss", "grad_norm")
+                name: value if math.isfinite(value) else None
+                for name, value in values.items()
+                if not name.startswith("broken/")
             }
-            pace = {"learning_rate": rate, "samples_per_second": settings.batch_size / seconds}
+            pace = {
+                "learning_rate": share * settings.learning_rate,
+                "samples_per_second": settings.batch_size / seconds,
+            }
             rows.append({"step": step + 1, **measured, **pace})
         self._log(rows)
         return rows[-1]
@@ -112,11 +117,10 @@ class Loop:
         """Sum the processes' shares and bring them to the host: a burst's only wait."""
         table = torch.stack([torch.stack(list(row.values())) for row in figures])
         table = self.team.accelerator.reduce(table, "sum")
-        rows = [dict(zip(figures[0], row, strict=True)) for row in table.tolist()]
-        return [row | {"grad_norm": row["grad_norm"] / self.team.size} for row in rows]
+        return [dict(zip(figures[0], row, strict=True)) for row in table.tolist()]
 
     def _note_health(self, values: dict[str, float]) -> None:
-        if math.isfinite(values["grad_norm"]):
+        if all(math.isfinite(x) for name, x in values.items() if name.endswith("grad_norm")):
             self._bad_steps.clear()
             return
         stages = (
@@ -160,6 +164,7 @@ class Loop:
             return None
         step, distance, comparison = self.state.step, math.inf, None
         if self._holds_weights:
+            self.stepper.graphs.release()
             distance, comparison = self.validator.run(final)
         if comparison and self.team.leads:
             save_sheet(comparison, self.folder.path / "sheets" / f"step-{step:07d}.png")
@@ -174,7 +179,7 @@ class Loop:
         is_new = self.team.leader_says(state.step not in self.checkpoints.steps())
         parts = self.stepper.tensors() if is_new and self._holds_weights else {}
         if self.team.leads and is_new:
-            state.loss_scaler = self.stepper.optimiser.scaler.state_dict()
+            state.loss_scaler = self.stepper.scaler.state_dict()
             self.checkpoints.save(state, parts)
             pause = (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
             self._next_checkpoint = time.monotonic() + max(MIN_CHECKPOINT_SECONDS, pause)

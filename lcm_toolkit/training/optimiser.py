@@ -1,5 +1,6 @@
 """AdamW with clipping, loss scaling and the skipping of bad steps."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -11,41 +12,64 @@ from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
 from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
 from lcm_toolkit.settings import TrainSettings
 
+# In numbers. Kernels take their fast path only on aligned addresses.
+ALIGNMENT = 16
 
-def learning_rate(settings: TrainSettings, step: int, total_steps: int) -> float:
-    """The rate for the step that follows `step` finished ones."""
+
+def rate_share(settings: TrainSettings, step: int, total_steps: int) -> float:
+    """The share of the peak learning rate for the step that follows `step` finished ones."""
     warmup = min(1.0, (step + 1) / (settings.warmup_steps + 1))
-    decay = 1 - step / total_steps if settings.learning_rate_decay == "linear" else 1.0
-    return settings.learning_rate * warmup * decay
+    return warmup * (1 - step / total_steps if settings.learning_rate_decay == "linear" else 1.0)
 
 
 class Optimiser:
-    """Fused, so that nothing waits for the device."""
+    """One player's. Fused, so that nothing waits for the device."""
 
     def __init__(
-        self, parameters: dict[str, nn.Parameter], settings: MethodSettings, dtype: torch.dtype
+        self,
+        parameters: dict[str, nn.Parameter],
+        settings: MethodSettings,
+        player: str,
+        scaler: torch.amp.GradScaler,
     ) -> None:
-        self.parameters, self.max_grad_norm = parameters, settings.max_grad_norm
+        self.parameters, self.max_grad_norm, self.scaler = (
+            parameters,
+            settings.max_grad_norm,
+            scaler,
+        )
         self.slices = {name: own_slice(p) if is_sharded(p) else p for name, p in parameters.items()}
-        by_boost = defaultdict(list)
+        self.sharded = any(map(is_sharded, parameters.values()))
+        by_rate = defaultdict(list)
         for name, part in self.slices.items():
-            by_boost[settings.guidance_boost if name == GUIDANCE_WEIGHT else 1].append(part)
-        groups = [{"params": parts, "boost": boost} for boost, parts in by_boost.items()]
+            boost = settings.guidance_boost if name == GUIDANCE_WEIGHT else 1
+            by_rate[boost * settings.peak_rate(player)].append(part)
+        groups = [
+            {"params": parts, "peak": rate, "betas": settings.adam_betas(player)}
+            for rate, parts in by_rate.items()
+        ]
         self.adam = self._create(groups, settings.weight_decay)
-        first = next(iter(parameters.values()))
-        self.sharded = is_sharded(first)
-        self.scaler = torch.amp.GradScaler(first.device.type, enabled=dtype == torch.float16)
+        self._pooled: Tensor | None = None
+
+    def pool_gradients(self) -> None:
+        """Keep the gradients in one lasting buffer, for a CUDA graph or for summing processes'."""
+        weights = list(self.parameters.values())
+        sizes = [ALIGNMENT * math.ceil(weight.numel() / ALIGNMENT) for weight in weights]
+        self._pooled = weights[0].new_zeros(sum(sizes))
+        for weight, part in zip(weights, self._pooled.split(sizes), strict=True):
+            weight.grad = part.as_strided(weight.shape, weight.stride())
 
     def _create(self, groups: list[dict[str, Any]], weight_decay: float) -> Any:
         return torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
 
-    def step(self, rate: float) -> Tensor:
-        """Apply the accumulated gradients unless they are non-finite, and return their norm."""
+    def step(self, share: float) -> Tensor:
+        """Apply the mean of the processes' gradients unless it is non-finite; return its norm."""
         if self.sharded:
             for name, parameter in self.parameters.items():
                 self.slices[name].grad = (
                     None if parameter.grad is None else own_slice(parameter.grad)
                 )
+        elif self._pooled is not None and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self._pooled.div_(torch.distributed.get_world_size()))
         self.scaler.unscale_(self.adam)
         gradients = [p.grad for p in self.slices.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
@@ -53,9 +77,8 @@ class Optimiser:
             torch.distributed.all_reduce(norm.square_())
             norm.sqrt_()
         for group in self.adam.param_groups:
-            group["lr"] = rate * group["boost"]
+            group["lr"] = share * group["peak"]
         self._update(norm)
-        self.scaler.update()
         self.forget_gradients()
         return norm
 
@@ -66,6 +89,9 @@ class Optimiser:
         self.scaler.step(self.adam)
 
     def forget_gradients(self) -> None:
+        if self._pooled is not None:
+            self._pooled.zero_()
+            return
         for weight in (*self.parameters.values(), *self.slices.values()):
             weight.grad = None
 

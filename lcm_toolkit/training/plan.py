@@ -4,8 +4,6 @@ import os
 import pkgutil
 from importlib.util import find_spec
 
-import torch
-
 from lcm_toolkit.console import gibibytes, plural
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.errors import ToolkitError
@@ -15,8 +13,6 @@ from lcm_toolkit.methods.settings import MethodSettings
 from lcm_toolkit.models.families import family_of
 from lcm_toolkit.models.networks import build_networks, student_schedule
 from lcm_toolkit.models.teacher import Teacher
-from lcm_toolkit.runtime.attention import set_attention
-from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
 from lcm_toolkit.runtime.precision import DTYPES, device_memory, training_precision
 from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training.footprint import Footprint
@@ -102,11 +98,9 @@ class Plan:
             ema_decay=settings.ema_decay,
             guidance_span=settings.guidance[-1] - settings.guidance[0],
             smooth_guidance=settings.guidance_boost > 1,
+            with_critic=self.method_class.has_critic_denoiser,
+            attention=settings.attention,
             sharded=settings.fsdp,
             seed=settings.seed,
         )
-        for denoiser in (networks.teacher, networks.student, networks.target):
-            set_attention(denoiser.unet, settings.attention, device, self.dtype)
-            if device.type == "cpu" and self.dtype == torch.float32 and not settings.fsdp:
-                use_cpu_kernels(denoiser.unet)
         return self.method_class(settings, networks)

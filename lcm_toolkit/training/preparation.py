@@ -5,7 +5,11 @@ import math
 from collections.abc import Callable
 
 from lcm_toolkit.console import gibibytes, plural, progress, say
-from lcm_toolkit.data.encoding import Encoded, Encoder, chunk_size
+from lcm_toolkit.data.encoding import (
+    Encoded,
+    Encoder,
+    chunk_size,
+)
 from lcm_toolkit.data.examples import Dataset, Example
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.runtime.team import Team
@@ -35,7 +39,7 @@ def prepare(
 ) -> Encoded:
     examples = dataset.shuffled(settings.seed)
     examples = examples if dataset.has_images else itertools.cycle(examples)
-    size = chunk_size(settings.resolution)
+    size = chunk_size(settings.resolution, reading=dataset.has_images)
 
     def encode(chunk: list[Example], first: int) -> Encoded:
         if dataset.has_images:

@@ -1,21 +1,25 @@
-"""One optimiser step over a global batch, without waiting for the device."""
-
-from contextlib import nullcontext
-from typing import Any, cast
+"""One step of every player over a global batch, without waiting for the device."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lcm_toolkit.console import say
 from lcm_toolkit.data.batches import Batches, Numbers
-from lcm_toolkit.diffusion.randomness import Randomness, Stream
+from lcm_toolkit.diffusion.randomness import Draws, Randomness, Stream
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.base import Method
+from lcm_toolkit.methods.base import Method, Turn
+from lcm_toolkit.models.families import Condition
+from lcm_toolkit.models.networks import Weights
 from lcm_toolkit.runtime.sharding import gathered, own_slice, sliced
 from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training.checkpoints import Checkpoints, State
 from lcm_toolkit.training.footprint import Layout
 from lcm_toolkit.training.optimiser import OPTIMISERS
+from lcm_toolkit.training.pass_graphs import MAX_GRAPHS, Figures, PassGraphs
+
+
+def _named(player: str, thing: str) -> str:
+    return thing if player == "student" else f"{player}_{thing}"
 
 
 class Stepper:
@@ -23,66 +27,94 @@ class Stepper:
         self.method, self.batches, self.team = method, batches, team
         self.settings, self.networks = method.settings, method.networks
         self.device_batch_size = layout.device_batch_size
-        student = self.networks.student
-        self.unet = cast(Any, student.unet)
-        if layout.gradient_checkpointing:
-            self.unet.enable_gradient_checkpointing()
-        optimiser = OPTIMISERS[self.settings.optimizer]
-        self.optimiser = optimiser(self.networks.trainable, self.settings, student.dtype)
-        if not self.settings.fsdp:
-            student.unet = team.accelerator.prepare_model(self.unet, device_placement=False)
+        self.checkpointing = layout.gradient_checkpointing
+        if self.checkpointing:
+            self.networks.checkpoint_gradients()
+        is_fp16 = self.networks.student.dtype == torch.float16
+        self.scaler = torch.amp.GradScaler(team.device.type, enabled=is_fp16)
+        self.optimisers = {
+            player: OPTIMISERS[self.settings.optimizer](weights, self.settings, player, self.scaler)
+            for player, weights in method.players.items()
+        }
+        graphed = team.device.type == "cuda" and not self.settings.fsdp
+        self.graphs = PassGraphs(self._pass, MAX_GRAPHS if graphed else 0)
+        for optimiser in self.optimisers.values():
+            if (graphed or team.size > 1) and not optimiser.sharded:
+                optimiser.pool_gradients()
+        self._counts = True
 
-    def step(self, step: int, rate: float) -> dict[str, Tensor]:
-        """Return this process's share of the loss, the gradient norm, and each stage's health."""
-        figures = None
-        while figures is None:
-            try:
-                figures = self._accumulate(step)
-            except torch.OutOfMemoryError as error:
-                self._use_less_memory(error)
-        figures["grad_norm"] = self.optimiser.step(rate)
-        self.networks.update_target()
+    def step(self, step: int, rate_share: float) -> Figures:
+        """Return this process's share of the losses, gradient norms, and each stage's health."""
+        turns = self.method.turns(step)
+        figures: Figures = {}
+        for batch, turn in enumerate(turns, step * len(turns)):
+            figures |= self._fitted(batch, turn)
+            for player in turn.players:
+                norm = self.optimisers[player].step(rate_share)
+                figures[_named(player, "grad_norm")] = norm / self.team.size
+            self.scaler.update()
+        self.method.after_step()
         return figures
 
-    def _passes(self, step: int, rank: int) -> list[Numbers]:
+    def _fitted(self, batch: int, turn: Turn) -> Figures:
+        while True:
+            try:
+                return self._accumulate(batch, turn)
+            except torch.OutOfMemoryError as error:
+                self._use_less_memory(error)
+
+    def _passes(self, batch: int, rank: int) -> list[Numbers]:
         size = self.settings.batch_size
-        share = range(step * size, (step + 1) * size)[rank :: self.team.size]
+        share = range(batch * size, (batch + 1) * size)[rank :: self.team.size]
         return self.batches.passes(share, self.device_batch_size)
 
-    def _accumulate(self, step: int) -> dict[str, Tensor]:
-        team, student = self.team, self.networks.student.unet
-        passes = self._passes(step, team.rank)
+    def _accumulate(self, batch: int, turn: Turn) -> Figures:
+        team = self.team
+        passes = self._passes(batch, team.rank)
         counted = len(passes)
         if self.settings.fsdp:  # every pass gathers weights, so all processes need equally many
-            most = max(len(self._passes(step, rank)) for rank in range(team.size))
+            most = max(len(self._passes(batch, rank)) for rank in range(team.size))
             passes += [passes[-1][:1]] * (most - counted)
-        upcoming = [*passes[1:], self._passes(step + 1, team.rank)[0]]
-        figures: dict[str, Tensor] = {}
+        upcoming = [*passes[1:], self._passes(batch + 1, team.rank)[0]]
+        figures: Figures = {}
         for index, numbers in enumerate(passes):
             random = Randomness(self.settings.seed, Stream.TRAINING, numbers, team.device)
             clean, condition = self.batches.get(numbers, random)
             self.batches.prefetch(upcoming[index])
-            with nullcontext() if index == len(passes) - 1 else team.accelerator.no_sync(student):
-                loss = self.method.loss(clean, condition, random)
-                share = loss.per_sample.sum() * ((index < counted) / self.settings.batch_size)
-                # Gradients are averaged over processes, where shares must add up.
-                team.accelerator.backward(self.optimiser.scaler.scale(share * team.size))
-            broken = {f"broken/{k}": (~x.isfinite()).any().float() for k, x in loss.stages.items()}
-            for name, value in {"loss": share.detach(), **broken}.items():
+            self._counts = index < counted
+            for name, value in self.graphs(clean, condition, random, turn).items():
                 figures[name] = figures.get(name, 0) + value
         return figures
 
+    def _pass(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Figures:
+        loss = self.method.loss(clean, condition, random, turn)
+        weight = self._counts / self.settings.batch_size
+        shares = {_named(player, "loss"): x.sum() * weight for player, x in loss.players.items()}
+        # Gradients are averaged over processes, where shares must add up.
+        self.scaler.scale(torch.stack([*shares.values()]).sum() * self.team.size).backward()
+        return (
+            {name: share.detach() for name, share in shares.items()}
+            | {name: x.detach().float().sum() * weight for name, x in loss.figures.items()}
+            | {f"broken/{name}": (~x.isfinite()).any().float() for name, x in loss.stages.items()}
+        )
+
     def _use_less_memory(self, error: Exception) -> None:
-        """Correct a memory estimate that was too hopeful. The step's result stays the same."""
-        self.optimiser.forget_gradients()
-        alone = self.team.size == 1  # a lone retry would leave the other processes waiting
-        may_checkpoint = self.settings.gradient_checkpointing is None
-        if alone and self.device_batch_size > 1 and not self.settings.device_batch_size:
+        """Correct a memory estimate that was too hopeful."""
+        for optimiser in self.optimisers.values():
+            optimiser.forget_gradients()
+        may_retry = not self.settings.fsdp  # its passes wait for the other processes
+        may_checkpoint = self.settings.gradient_checkpointing is None and not self.checkpointing
+        if self.graphs.release():
+            self.graphs.limit //= 2
+        elif may_retry and self.device_batch_size > 1 and not self.settings.device_batch_size:
             self.device_batch_size = (self.device_batch_size + 1) // 2
             say(f"Out of memory; going on with {self.device_batch_size} samples per pass.")
-        elif alone and may_checkpoint and not self.unet.is_gradient_checkpointing:
-            self.unet.enable_gradient_checkpointing()
+        elif may_retry and may_checkpoint:
+            self.checkpointing = True
+            self.networks.checkpoint_gradients()
             say("Out of memory; going on with gradient checkpointing.")
+        elif self.graphs.limit:
+            self.graphs.limit = 0
         else:
             raise ToolkitError(
                 f"The device ran out of memory at {self.device_batch_size} samples per pass; "
@@ -95,17 +127,18 @@ class Stepper:
             part: {name: gathered(own_slice(weight), weight) for name, weight in weights.items()}
             for part, weights in self._weights().items()
         }
-        return parts | {"optimiser": self.optimiser.moments()}
+        return parts | {_named(k, "optimiser"): x.moments() for k, x in self.optimisers.items()}
 
     def restore(self, checkpoints: Checkpoints, state: State) -> None:
         for part, weights in self._weights().items():
             stored = checkpoints.tensors(state.step, part)
             for name, weight in weights.items():
                 own_slice(weight).copy_(sliced(stored[name], weight))
-        self.optimiser.load_moments(checkpoints.tensors(state.step, "optimiser"))
+        for player, optimiser in self.optimisers.items():
+            optimiser.load_moments(checkpoints.tensors(state.step, _named(player, "optimiser")))
         if state.loss_scaler:
-            self.optimiser.scaler.load_state_dict(state.loss_scaler)
+            self.scaler.load_state_dict(state.loss_scaler)
 
-    def _weights(self) -> dict[str, dict[str, nn.Parameter]]:
-        parts = {"student": self.networks.trainable, "target": self.networks.averaged}
+    def _weights(self) -> dict[str, Weights]:
+        parts = self.method.players | {"target": self.networks.averaged}
         return {part: weights for part, weights in parts.items() if weights}

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -57,8 +56,7 @@ class Validator:
     ) -> None:
         self.settings, self.networks, self.device = settings, networks, encoder.device
         self.rounds, self.final_passes = allowance.rounds, allowance.final_passes
-        # Copied before any DDP wrapping, since one process may validate alone.
-        self.student = replace(networks.student)
+        self.student = networks.student
         # Training takes its examples from the front of this order.
         order = permutation(len(dataset.examples), settings.seed, epoch=0)[::-1]
         self.prompts = [
@@ -83,7 +81,7 @@ class Validator:
                 self._few_steps("student", self.student, steps, final or steps == STEPS[0])
             )
         results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
-        autoencoder = Autoencoder(self.student.family, self.device)
+        autoencoder = Autoencoder(self.student.family, self.device, self.student.dtype)
         for row, latents in results:
             row.pictures = row.pictures or to_images(autoencoder.decode(latents[:COLUMNS]))
         rows = [row for row, _ in results]

@@ -1,0 +1,67 @@
+"""Layers that compute what diffusers' own do, in fewer and larger operations, on any device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lcm_toolkit.runtime.attention import Kernel
+from lcm_toolkit.runtime.low_rank import LowRankConv
+
+
+def folded(weight: Tensor) -> Tensor:
+    """A 3x3 kernel for doubled images, as the transposed 4x4 one for the images themselves."""
+    padded = functional.pad(weight.float(), (1, 1, 1, 1))
+    rows = padded[:, :, 1:] + padded[:, :, :-1]
+    summed = (rows[..., 1:] + rows[..., :-1]).flip(2, 3).transpose(0, 1)
+    return summed.contiguous(memory_format=torch.channels_last)
+
+
+class FoldedUpsample(nn.Module):
+    """Nearest-neighbour doubling and a 3x3 convolution, as one transposed convolution.
+
+    Each output pixel sees just 2x2 distinct inputs, so this takes 4/9 of the arithmetic.
+    """
+
+    def __init__(self, upsample: Any, weight: nn.Parameter, bias: Tensor | None) -> None:
+        super().__init__()
+        self.plain, self.weight, self.bias = upsample, weight, bias
+
+    def forward(self, images: Tensor, output_size: tuple[int, int] | None = None) -> Tensor:
+        if output_size is not None:  # odd sizes are not plain doubling
+            return self.plain(images, output_size)
+        images, conv = images.to(self.weight.dtype), self.plain.conv
+        output = functional.conv_transpose2d(images, self.weight, self.bias, 2, 1)
+        if not isinstance(conv, LowRankConv):
+            return output
+        down = folded(conv.down).to(images.dtype)
+        return conv.updated(output, functional.conv_transpose2d(images, down, None, 2, 1))
+
+
+class FusedAttention(nn.Module):
+    """Attention with one projection of its input, and one of its text if it reads any."""
+
+    def __init__(
+        self, attention: Any, stacked: Callable[..., nn.Module], kernel: Kernel, reads_text: bool
+    ) -> None:
+        super().__init__()
+        self.heads, self.kernel, self.to_out = attention.heads, kernel, attention.to_out[0]
+        self.to_q = attention.to_q if reads_text else None
+        self.project = stacked(*[attention.to_q, attention.to_k, attention.to_v][reads_text:])
+        self.projected_text: Tensor | None = None
+
+    def read_text(self, text: Tensor) -> None:
+        """Use this text from now on, instead of projecting it again at each step."""
+        self.projected_text = self.project(text)
+
+    def forward(self, rows: Tensor, encoder_hidden_states: Any = None, **unused: Any) -> Tensor:
+        if self.to_q is None:
+            parts = self.project(rows).chunk(3, dim=-1)
+        else:
+            text = self.projected_text
+            text = self.project(encoder_hidden_states) if text is None else text
+            parts = (self.to_q(rows), *text.chunk(2, dim=-1))
+        heads = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        return self.to_out(self.kernel(*heads).transpose(1, 2).flatten(2))

@@ -1,0 +1,158 @@
+"""A network's twin: modules of its own around the same weights.
+
+The original is left as it is, and so stays the one that is saved, offloaded or given LoRAs. Twins
+are also how one set of frozen weights serves as teacher, student and critic with nothing to switch.
+"""
+
+import copy
+import subprocess
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.upsampling import Upsample2D
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lcm_toolkit.console import say
+from lcm_toolkit.errors import first_line
+from lcm_toolkit.runtime.attention import Kernel
+from lcm_toolkit.runtime.low_rank import LowRankConv, LowRankLinear, low_rank
+from lcm_toolkit.runtime.rewrites import FoldedUpsample, FusedAttention, folded
+
+
+@cache
+def can_fuse(device: torch.device) -> bool:
+    """Only a real launch tells: Triton needs a C compiler and Python's headers."""
+    if device.type != "cuda":
+        return False
+    try:
+        from lcm_toolkit.runtime.fused_ops import GatedGelu
+
+        with torch.cuda.device(device):
+            GatedGelu.apply(torch.ones(1, 2, device=device))
+    except (ImportError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        say(f"Triton cannot run here ({first_line(error)}); going on with torch's slower kernels.")
+        return False
+    return True
+
+
+def _copied(module: nn.Module, convert: Callable[[nn.Parameter], nn.Parameter]) -> Any:
+    """One module, with containers of its own."""
+    twin = copy.copy(module)
+    vars(twin).update(
+        {k: copy.copy(v) for k, v in vars(module).items() if type(v) in (dict, OrderedDict)}
+    )
+    twin._parameters = {k: p if p is None else convert(p) for k, p in module._parameters.items()}
+    return twin
+
+
+def frozen_twin(module: nn.Module) -> Any:
+    """It follows every update of the weights, and passes no gradient to them."""
+    twin = _copied(module, lambda parameter: nn.Parameter(parameter.detach(), False))
+    twin._modules = {k: x if x is None else frozen_twin(x) for k, x in module._modules.items()}
+    return twin
+
+
+class Streamliner:
+    """Builds faster twins. Those of one Streamliner also share the weights that it derives.
+
+    `live` weights stay the very same parameters. All others are taken to be constant: they are
+    held in `dtype`, stacked and folded, and LoRAs among them are merged.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        kernel: Kernel = functional.scaled_dot_product_attention,
+        fuse: bool = False,
+        live: Iterable[nn.Parameter] = (),
+    ) -> None:
+        self.dtype, self.kernel, self.fuse, self.live = dtype, kernel, fuse, set(live)
+        self._derived: dict[tuple[int, ...], tuple[Any, nn.Parameter]] = {}
+
+    @torch.no_grad()
+    def twin(self, module: nn.Module) -> Any:
+        if isinstance(module, LoraLayer):
+            return self._adapted(module)
+        twin = _copied(module, self._held)
+        twin._modules = {k: x if x is None else self.twin(x) for k, x in module._modules.items()}
+        if isinstance(twin, BasicTransformerBlock):
+            if self._is_plain(twin.attn1) and not twin.only_cross_attention:
+                twin.attn1 = FusedAttention(twin.attn1, self._stacked, self.kernel, False)
+            if self._is_plain(twin.attn2):
+                twin.attn2 = FusedAttention(twin.attn2, self._stacked, self.kernel, True)
+        if isinstance(twin, Upsample2D):
+            return self._folded(twin)
+        if self.fuse:
+            from lcm_toolkit.runtime.fused_layers import fused
+
+            return fused(twin)
+        return twin
+
+    def _held(self, weight: Tensor) -> Any:
+        if weight in self.live:
+            return weight
+        layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+        return nn.Parameter(weight.detach().to(self.dtype).contiguous(memory_format=layout), False)
+
+    def _derive(self, make: Callable[..., Tensor], *sources: Tensor) -> nn.Parameter:
+        key = tuple(source.data_ptr() for source in sources)
+        if key not in self._derived:  # the sources are kept, so that no address is used again
+            self._derived[key] = (sources, self._held(make(*sources)))
+        return self._derived[key][1]
+
+    def _adapted(self, layer: Any) -> nn.Module:
+        """Variants such as DoRA stay peft's own."""
+        adapters = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+        adapters = [name for name in adapters if name in layer.lora_A]
+        unusual = any(name in layer.lora_variant or layer.lora_bias[name] for name in adapters)
+        if unusual or (layer.disable_adapters and layer.merged):
+            return layer
+        plain = _copied(layer.get_base_layer(), self._held)
+        weight = plain.weight
+        for name in adapters:
+            down, up, scale = (
+                layer.lora_A[name].weight,
+                layer.lora_B[name].weight,
+                layer.scaling[name],
+            )
+            if down in self.live:
+                return low_rank(plain, down, up, scale)
+            update = up.float().flatten(1) @ down.float().flatten(1)
+            weight = weight.float() + scale * update.view(weight.shape)
+        plain.weight = self._held(weight)
+        return plain
+
+    def _is_plain(self, attention: Any) -> bool:
+        if attention is None or not isinstance(attention.processor, AttnProcessor2_0):
+            return False
+        extras = (attention.group_norm, attention.norm_cross, attention.norm_q, attention.norm_k)
+        return not any(extras) and all(
+            type(x) in (nn.Linear, LowRankLinear) and x.bias is None and x.weight not in self.live
+            for x in (attention.to_q, attention.to_k, attention.to_v)
+        )
+
+    def _stacked(self, *layers: Any) -> nn.Module:
+        weight = self._derive(lambda *parts: torch.cat(parts), *(x.weight for x in layers))
+        if isinstance(layers[0], LowRankLinear):
+            downs, ups = [x.downs[0] for x in layers], [x.ups[0] for x in layers]
+            return LowRankLinear(weight, None, downs, ups, layers[0].scale)
+        linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+        linear.weight = weight
+        return linear
+
+    def _folded(self, upsample: Any) -> nn.Module:
+        conv: Any = getattr(upsample, "conv", None)
+        conv = conv.base if isinstance(conv, LowRankConv) else conv
+        doubles = upsample.interpolate and upsample.norm is None and type(conv) is nn.Conv2d
+        if not doubles or conv.weight in self.live:
+            return upsample
+        if (conv.kernel_size, conv.padding_mode) != ((3, 3), "zeros"):
+            return upsample
+        return FoldedUpsample(upsample, self._derive(folded, conv.weight), conv.bias)
