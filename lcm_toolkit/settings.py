@@ -136,6 +136,8 @@ class TrainSettings(TeacherSettings):
     """Prompt list, image folder, tar or parquet shards, or Hub data set. Default: our prompts."""
     output: UserPath
     """Folder for the student and the run's files. Repeating the command resumes it."""
+    init: Location | None = None
+    """A student or LoRA of this teacher to start from: Hub id, folder or LoRA file."""
     max_steps: PositiveInt | None = None
     """Optimiser steps. Default: by model size, unless --max-minutes is given."""
     max_minutes: PositiveFloat | None = None
@@ -265,8 +267,8 @@ class ExportSettings(Settings):
     """A new or empty folder; for a LoRA or single-file, a new .safetensors file."""
     guidance: Scale | None = None
     """The guidance_scale to bake into a single file. Default: the student's usual one."""
-    checkpoint: Literal["last", "best"] | NonNegativeInt = "last"
-    """last, best, or a step number."""
+    checkpoint: Literal["last", "best"] | NonNegativeInt | None = None
+    """last, best, or a step number. Default: the last, or the best if the last has collapsed."""
 
 
 class DemoSettings(Settings):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ import torch
 import transformers
 from mock_hub import MockHub
 from PIL import Image
+from safetensors.torch import save_file
 from support import PROMPTS
 
 import lcm_toolkit
@@ -71,6 +73,17 @@ def teachers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_dino(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dino")
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=4, num_attention_heads=2, image_size=70, patch_size=14
+    )
+    torch.manual_seed(0)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def prompts_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
     path.write_text("\n".join(PROMPTS))
@@ -111,7 +124,15 @@ def quick(teachers, prompts_file):
 
 
 @pytest.fixture(scope="session")
-def students(quick, tmp_path_factory):
+def quick_for(quick, tiny_dino):
+    """The same for a given method, since ADD also needs a discriminator."""
+    return lambda method, *arguments, **changes: quick(
+        *arguments, **({"discriminator": tiny_dino} if method == "add" else {}) | changes
+    )
+
+
+@pytest.fixture(scope="session")
+def students(quick_for, tmp_path_factory):
     """Finished runs by method and family, each trained once. Tests must not change them."""
     root = tmp_path_factory.mktemp("students")
 
@@ -119,7 +140,9 @@ def students(quick, tmp_path_factory):
         lora = {"lora_rank": 4, "lora_alpha": 12} if method == "lcm-lora" else {}
         output = root / f"{method}-{family}"
         if not output.exists():
-            lcm_toolkit.train(method, **quick(output, family, learning_rate=3e-3, **lora))
+            lcm_toolkit.train(
+                method, **quick_for(method, output, family, learning_rate=3e-3, **lora)
+            )
         return output
 
     return student
@@ -129,3 +152,19 @@ def students(quick, tmp_path_factory):
 def hub(tmp_path):
     with MockHub(tmp_path / "hub-client") as server:
         yield server
+
+
+@pytest.fixture
+def tiny_clip(tmp_path):
+    """The name of an open_clip model with random weights."""
+    open_clip, folder = pytest.importorskip("open_clip"), tmp_path / "clip"
+    tower = {"width": 64, "layers": 1}
+    config = {
+        "embed_dim": 8,
+        "vision_cfg": tower | {"image_size": 32, "patch_size": 16},
+        "text_cfg": tower | {"heads": 2},
+    }
+    folder.mkdir()
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    return f"local-dir:{folder}"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.methods.settings import training_settings
 from lcm_toolkit.training.plan import Plan
+from lcm_toolkit.training.stepper import Stepper
 
 ROOT = Path(__file__).parent.parent
 REAL_ARCHITECTURES = ROOT.parent / "shared" / "architectures"
@@ -30,7 +32,7 @@ def build(method, **settings):
     plan = Plan(training_settings(method, **settings))
     built = plan.build_method()
     encoder = Encoder(built.networks.teacher, Cache(None), plan.settings.resolution)
-    built.networks.teacher.unconditional = encoder.unconditional(plan.settings.negative_prompt)
+    built.prepare(encoder.unconditional)
     return built, encoder
 
 
@@ -42,9 +44,9 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(last_checkpoint(first), last_checkpoint(second), rtol=0, atol=0)
 
 
-def assert_same_to_rounding(first, second):
+def assert_same_to_rounding(first, second, part="student"):
     """On average, because Adam turns a gradient that is mere rounding into a whole step."""
-    ours, theirs = last_checkpoint(first), last_checkpoint(second)
+    ours, theirs = last_checkpoint(first, part), last_checkpoint(second, part)
     assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 1e-5
 
 
@@ -101,3 +103,29 @@ def waits_for_device():
 def assert_same_picture(found, expected):
     """To an eighth of a level: how weights lie in memory changes a kernel's rounding."""
     torch.testing.assert_close(found, expected, rtol=0, atol=5e-4)
+
+
+def at_step(monkeypatch, number, action):
+    step = Stepper.step
+
+    def watched(self, current, rate):
+        if current == number:
+            action()
+        return step(self, current, rate)
+
+    monkeypatch.setattr(Stepper, "step", watched)
+
+
+def in_two_processes(script, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
+    return python(
+        *launch,
+        "--master_port",
+        port,
+        script,
+        *arguments,
+        ACCELERATE_USE_CPU="true",
+        GLOO_SOCKET_IFNAME="lo",
+    )

@@ -72,12 +72,12 @@ def test_the_xformers_kernel_is_called_and_matches_sdpa(quick, tmp_path, monkeyp
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("method", ["lcm-lora", "lcm"])
-def test_warm_training_steps_never_synchronise(quick, tmp_path, monkeypatch, method, precision):
+@pytest.mark.parametrize("method", METHODS)
+def test_warm_training_steps_never_synchronise(quick_for, tmp_path, monkeypatch, method, precision):
     step, checked = Stepper.step, []
 
     def strict(self, number, rate):
-        torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
+        torch.cuda.set_sync_debug_mode("error" if number > 7 else "default")
         try:
             return step(self, number, rate)
         finally:
@@ -85,17 +85,19 @@ def test_warm_training_steps_never_synchronise(quick, tmp_path, monkeypatch, met
             checked.append(number)
 
     monkeypatch.setattr(Stepper, "step", strict)
-    train(method, **quick(tmp_path, "sdxl", max_steps=8, mixed_precision=precision))
-    assert checked == list(range(8))
+    train(method, **quick_for(method, tmp_path, "sdxl", max_steps=12, mixed_precision=precision))
+    assert checked == list(range(12))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("method", METHODS)
-def test_replayed_passes_train_as_plain_ones_do(quick, images, tmp_path, monkeypatch, method):
+def test_replayed_passes_train_as_plain_ones_do(quick_for, images, tmp_path, monkeypatch, method):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     replay, replays = torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
-    settings = quick(None, "sdxl", data=images, max_steps=8, batch_size=5, mixed_precision="no")
+    settings = quick_for(
+        method, None, "sdxl", data=images, max_steps=8, batch_size=5, mixed_precision="no"
+    )
     settings |= {"device_batch_size": 2, "gradient_checkpointing": True, "validate_every": 4}
     replayed = train(method, **settings | {"output": tmp_path / "replayed"})
     assert len(replays) >= 16

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import weakref
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
@@ -15,7 +16,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors.torch import save_file
 from support import PROMPTS, seeded, snapshot
 from torch.nn import functional
 from torch_fidelity.feature_extractor_inceptionv3 import (
@@ -119,20 +119,8 @@ def test_damaged_copies_of_real_pictures_score_worse():
     assert scores["collapsed"]["diversity"] < clean["diversity"] / 100
 
 
-def test_clip_score_is_open_clips_own_cosine(tmp_path):
-    tower = {"width": 64, "layers": 1}
-    config = {
-        "embed_dim": 8,
-        "vision_cfg": tower | {"image_size": 32, "patch_size": 16},
-        "text_cfg": tower | {"heads": 2},
-    }
-    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    name = f"local-dir:{tmp_path}"
-    assert (
-        "weights could not be had" in judges.load_judges(["clip"], name, True, CPU)[1]["clip_score"]
-    )
-
-    save_file(open_clip.CLIP(**config).state_dict(), tmp_path / "open_clip_model.safetensors")
+def test_clip_score_is_open_clips_own_cosine(tiny_clip):
+    name = tiny_clip
     model, _, preprocess = open_clip.create_model_and_transforms(name)
     shown = Image.effect_mandelbrot((48, 48), (-2, -1, 1, 1), 20).convert("RGB")
     with torch.no_grad():
@@ -140,6 +128,8 @@ def test_clip_score_is_open_clips_own_cosine(tmp_path):
         text = model.encode_text(open_clip.get_tokenizer(name)(["a fox"]), normalize=True)
         found = judges.Clip(CPU, name).features(to_pixels(shown)[None] / 2 + 0.5, ["a fox"])
     assert found["match"].item() == pytest.approx((image @ text.T).item(), abs=5e-3)
+    (Path(name.removeprefix("local-dir:")) / "open_clip_model.safetensors").unlink()
+    assert "could not be had" in judges.load_judges(["clip"], name, True, CPU)[1]["clip_score"]
 
 
 def test_fid_feeds_torch_fidelitys_network_its_bytes(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import time
 import weakref
 
@@ -16,7 +15,9 @@ from support import (
     ROOT,
     assert_same_to_rounding,
     assert_same_weights,
+    at_step,
     flags,
+    in_two_processes,
     last_checkpoint,
     python,
     snapshot,
@@ -35,17 +36,6 @@ from lcm_toolkit.training import checkpoints, loop
 from lcm_toolkit.training.stepper import Stepper
 
 METHODS = ["lcm-lora", "lcm"]
-
-
-def at_step(monkeypatch, number, action):
-    step = Stepper.step
-
-    def watched(self, current, rate):
-        if current == number:
-            action()
-        return step(self, current, rate)
-
-    monkeypatch.setattr(Stepper, "step", watched)
 
 
 def losses(run):
@@ -85,21 +75,6 @@ def test_accumulation_and_checkpointing_change_nothing(quick, tmp_path, method):
     assert losses(other) == pytest.approx(losses(plain), rel=1e-4)
     moments = [last_checkpoint(run, "optimiser") for run in (plain, other)]
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-5)
-
-
-def in_two_processes(script, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"]
-    return python(
-        *launch,
-        "--master_port",
-        port,
-        script,
-        *arguments,
-        ACCELERATE_USE_CPU="true",
-        GLOO_SOCKET_IFNAME="lo",
-    )
 
 
 SHARDED_RUN = """
@@ -353,8 +328,8 @@ def test_encoders_are_gone_before_training_and_a_warm_cache_loads_none(
     assert set(loaded) == {"unet"}
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_step_never_reads_a_value_back(quick, tmp_path, monkeypatch, method):
+@pytest.mark.parametrize("method", [*METHODS, "add", "dmd2"])
+def test_a_step_never_reads_a_value_back(quick_for, tmp_path, monkeypatch, method):
     found, step = [], Stepper.step
 
     def recorded(self, *arguments):
@@ -366,7 +341,7 @@ def test_a_step_never_reads_a_value_back(quick, tmp_path, monkeypatch, method):
         return figures
 
     monkeypatch.setattr(Stepper, "step", recorded)
-    train(method, **quick(tmp_path, "sdxl", max_steps=2, device_batch_size=2))
+    train(method, **quick_for(method, tmp_path, "sdxl", max_steps=2, device_batch_size=2))
     assert found == [(False, True)] * 2
 
 

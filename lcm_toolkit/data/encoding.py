@@ -17,8 +17,9 @@ from lcm_toolkit.data.examples import Example
 from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, read_image
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
 from lcm_toolkit.diffusion.samplers import solve_ode
-from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.models.autoencoder import Autoencoder, vae_dtype
+from lcm_toolkit.models.clip import ClipModel
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition, Framing, TextEncoder
 from lcm_toolkit.settings import TrainSettings
@@ -83,15 +84,31 @@ class Encoder:
     """
 
     def __init__(
-        self, teacher: Denoiser, cache: Cache, resolution: int, bucket_step: int = 0
+        self,
+        teacher: Denoiser,
+        cache: Cache,
+        resolution: int,
+        bucket_step: int = 0,
+        clip_model: str | None = None,
     ) -> None:
-        self.teacher, self.cache = teacher, cache
+        self.teacher, self.cache, self.clip_model = teacher, cache, clip_model
         self.resolution, self.bucket_step = resolution, bucket_step
         self.family, self.device = teacher.family, teacher.schedule.alphas.device
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
         return TextEncoder(self.family, self.device, self.teacher.dtype)
+
+    @cached_property
+    def _clip(self) -> ClipModel:
+        try:
+            return ClipModel(str(self.clip_model), self.device)
+        except ImportError as error:
+            raise ToolkitError(
+                "--clip-model needs open_clip; install the metrics extra."
+            ) from error
+        except Exception as error:  # its downloads and its loaders share no error
+            raise ToolkitError(f"Cannot load {self.clip_model}: {first_line(error)}.") from error
 
     @cached_property
     def _autoencoder(self) -> Autoencoder:
@@ -192,10 +209,12 @@ class Encoder:
         if not self.family.reads_text:
             return [None] * len(prompts)
         models = self.family.source.fingerprint(*self.family.text_components)
-        recipe = [models, self.family.name, str(self.teacher.dtype)]
+        recipe = [models, self.family.name, str(self.teacher.dtype), self.clip_model]
         keys = {prompt: cache_key("text", recipe, prompt) for prompt in prompts}
         if any(key not in self.cache for key in keys.values()):
-            self._store(list(keys.values()), self._text_encoder(list(keys)), "text encoder")
+            texts = self._text_encoder(list(keys))
+            texts |= {"clip": self._clip.embed_text(list(keys))} if self.clip_model else {}
+            self._store(list(keys.values()), texts, "text encoder")
         return [keys[prompt] for prompt in prompts]
 
     def _store(self, keys: list[str], batch: dict[str, Tensor], stage: str) -> None:

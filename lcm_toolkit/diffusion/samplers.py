@@ -14,6 +14,7 @@ Denoise = Callable[[Tensor, Tensor], Estimate]
 LCM_GRID_SIZE = 50
 TIMESTEP_SCALING = 10.0
 DATA_SPREAD = 0.5
+SAMPLING_STEPS = 4
 
 
 def lcm_scheduler(schedule: NoiseSchedule, grid_spacing: int) -> LCMScheduler:

@@ -104,6 +104,13 @@ class NoiseSchedule:
             return Estimate(alpha * noisy - sigma * output, sigma * noisy + alpha * output)
         return Estimate(output, (noisy - alpha * output) / sigma)
 
+    def output(self, estimate: Estimate, timesteps: Tensor) -> Tensor:
+        """The raw output that means `estimate`."""
+        alpha, sigma = self.coefficients(timesteps)
+        if self.prediction_type == "v_prediction":
+            return alpha * estimate.noise - sigma * estimate.clean
+        return estimate.noise if self.prediction_type == "epsilon" else estimate.clean
+
     def clip(self, estimate: Estimate, noisy: Tensor, timesteps: Tensor) -> Estimate:
         """Hold the clean part to the data's range, for models that are sampled that way."""
         if not self.config["clip_sample"]:

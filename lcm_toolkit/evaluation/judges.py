@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from lcm_toolkit.errors import first_line
 from lcm_toolkit.evaluation import distances
+from lcm_toolkit.models.clip import ClipModel
+from lcm_toolkit.models.dino import IMAGENET_MEAN, IMAGENET_SPREAD
 
 Features = dict[str, Tensor]
-IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _prepared(
@@ -123,22 +124,14 @@ class Clip(Judge):
     metrics = ("clip_score",)
 
     def __init__(self, device: torch.device, weights: str) -> None:
-        import open_clip
-
         super().__init__(device)
-        self.weights = weights
-        self.model = open_clip.create_model(weights, require_pretrained=True).eval().to(device)
-        self.tokenizer = open_clip.get_tokenizer(weights)
-        self.input = open_clip.get_model_preprocess_cfg(self.model)
+        self.weights, self.model = weights, ClipModel(weights, device)
 
     def features(self, pictures: Tensor, prompts: Sequence[str]) -> Features:
-        size = self.input["size"]
+        size, mean, spread = (self.model.picture_format[key] for key in ("size", "mean", "std"))
         side = size if isinstance(size, int) else size[0]
-        image = self.model.encode_image(
-            _prepared(pictures, side, self.input["mean"], self.input["std"])
-        )
-        text = self.model.encode_text(self.tokenizer(list(prompts)).to(self.device))
-        return {"match": functional.cosine_similarity(image, text)}
+        image = self.model.network.encode_image(_prepared(pictures, side, mean, spread))
+        return {"match": functional.cosine_similarity(image, self.model.embed_text(prompts))}
 
     def scores(self, samples: Features, reference: Features, period: int) -> dict[str, float]:
         return {"clip_score": float(samples["match"].mean())}

@@ -37,7 +37,10 @@ def write_report(
     charts = [
         _quality_against_latency(comparison) if comparison else None,
         _curve(log, "patch_distance", "Validation: patch distance at 4 steps"),
+        _curve(log, "diversity", "Validation: variety across seeds (the teacher's is 1)"),
         _curve(log, "loss", "Training loss (says little about quality)"),
+        _curve(log, "real_logit", "The critic's logit on real pictures"),
+        _curve(log, "fake_logit", "The critic's logit on the student's"),
     ]
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
@@ -112,5 +115,5 @@ def _curve(log: Sequence[dict[str, Any]], name: str, title: str) -> dict[str, st
     axes = _axes("step", name.replace("_", " "))
     style = "o-" if len(groups) < 30 else "-"
     axes.plot([group[-1] for group in groups], means, style, color=COLOURS["student"], linewidth=1)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(bottom=0 if min(means) >= 0 else None)
     return _chart(title, axes)

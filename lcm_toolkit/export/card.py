@@ -18,6 +18,8 @@ OWN_NAME = "path/to/this/model"
 SHOWN_SETTINGS = {
     *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
     *("lora_rank", "lora_alpha", "skip_steps", "ema_decay", "loss", "seed", "mixed_precision"),
+    *("timesteps", "critic_learning_rate", "critic_steps", "adversarial_weight", "weighting"),
+    *("distillation_weight", "distil_in", "discriminator_size"),
 }
 
 

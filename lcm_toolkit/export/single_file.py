@@ -10,7 +10,7 @@ from torch import Tensor
 from lcm_toolkit.export.layer_names import ldm_unet_name, ldm_vae_name, renamed
 from lcm_toolkit.export.student import Student
 from lcm_toolkit.files import atomic
-from lcm_toolkit.models.denoiser import guidance_features
+from lcm_toolkit.models.denoiser import bake_guidance
 
 OPEN_CLIP_NAMES = {
     r"embeddings\.position_embedding\.weight": "positional_embedding",
@@ -40,15 +40,6 @@ def write_single_file(student: Student, path: Path, guidance: float) -> None:
     header = {"format": "pt", "modelspec.prediction_type": "v" if is_v else "epsilon"}
     with atomic(path) as partial:
         save_file({name: x.contiguous() for name, x in tensors.items()}, partial, header)
-
-
-@torch.no_grad()
-def bake_guidance(unet: Any, guidance: float) -> None:
-    """Their U-Nets have no guidance input, so fold one value of it into the next layer's bias."""
-    embedding = unet.time_embedding
-    shift = embedding.cond_proj(guidance_features(torch.tensor([guidance])))[0]
-    embedding.linear_1.bias += embedding.linear_1.weight @ shift
-    embedding.cond_proj = None
 
 
 def checkpoint_tensors(unet: Any, vae: Any, text_encoders: list[Any]) -> dict[str, Tensor]:

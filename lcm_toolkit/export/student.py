@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lcm_toolkit.diffusion.samplers import lcm_scheduler
+from lcm_toolkit.diffusion.samplers import SAMPLING_STEPS, lcm_scheduler
 from lcm_toolkit.export.lora_file import lora_header, lora_tensors
 from lcm_toolkit.files import PARTIAL_PREFIX, atomic, write_versioned_json
 from lcm_toolkit.inference.manifest import FORMAT_VERSION, HEADER_FIELD, MANIFEST_FILE
@@ -28,7 +28,6 @@ from lcm_toolkit.pipelines.few_step import stock_class
 from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY
 
 SHARED_CODE = ("few_step.py", "scheduling_few_step.py")
-SAMPLING_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Student:
     # The trained weights only, by parameter name.
     weights: dict[str, Tensor]
     step: int
+    collapsed: bool = False
 
     def sampling(self) -> dict[str, Any]:
         """What the custom pipeline defaults to."""
@@ -47,7 +47,9 @@ class Student:
             "resolution": self.settings.resolution,
             "guidance_scale": self.settings.usual_guidance,
             "guidance_range": [guidance[0], guidance[-1]],
-        }
+        } | (
+            {"original_inference_steps": SAMPLING_STEPS} if self.settings.has_own_timesteps else {}
+        )
 
     def manifest(self) -> dict[str, Any]:
         return {
@@ -103,7 +105,7 @@ def _save_pipeline(student: Student, folder: Path) -> None:
     family = student.family
     # As trained: a LoRA that stock diffusers can load keeps every timestep even when merged.
     schedule = student_schedule(family, student.settings.lora_rank > 0)
-    scheduler = lcm_scheduler(schedule, grid_spacing(family.schedule))
+    scheduler = lcm_scheduler(schedule, grid_spacing(family, student.settings))
     scheduler.register_to_config(**{STUDENT_KEY: student.sampling()})
     pipeline_class = stock_class(PIPELINE_CLASSES[family.name].text_to_image)
     pipeline = build_pipeline(

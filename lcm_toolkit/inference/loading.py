@@ -121,5 +121,6 @@ def _load_lora(pipeline: Any, student: Located) -> None:
         loader_log.removeFilter(_is_news)
     if LORA_ADAPTER not in pipeline.get_list_adapters().get("unet", []):
         raise ToolkitError(f"{mismatch}: none of its layers were found.")
-    if "sampling" in student.manifest:
-        pipeline.scheduler.register_to_config(**{STUDENT_KEY: student.manifest["sampling"]})
+    if sampling := student.manifest.get("sampling"):
+        grid = {k: v for k, v in sampling.items() if k == "original_inference_steps"}
+        pipeline.scheduler.register_to_config(**{STUDENT_KEY: sampling}, **grid)

@@ -1,14 +1,13 @@
 """What the training loop and a method know of each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lcm_toolkit.diffusion.randomness import Draws
-from lcm_toolkit.diffusion.schedule import NoiseSchedule
-from lcm_toolkit.models.families import Condition
+from lcm_toolkit.models.families import Condition, Family
 from lcm_toolkit.models.networks import Networks, Weights
 
 
@@ -32,8 +31,6 @@ class Loss(NamedTuple):
 class Method(ABC):
     """A method turns a batch into a loss. Devices, logging and checkpoints are not its concern."""
 
-    has_critic_denoiser: ClassVar[bool] = False
-
     def __init__(self, settings: Any, networks: Networks) -> None:
         self.settings, self.networks = settings, networks
 
@@ -43,8 +40,20 @@ class Method(ABC):
 
     @classmethod
     @abstractmethod
-    def check(cls, settings: Any, schedule: NoiseSchedule) -> None:
+    def check(cls, settings: Any, family: Family) -> None:
         """Refuse impossible settings, before any weights are loaded."""
+
+    def prepare(self, embed: Callable[[str], Condition]) -> None:
+        """Load what else the method needs. `embed` gives the text of a guidance branch."""
+        self.networks.teacher.unconditional = embed(self.settings.negative_prompt)
+
+    def stored(self) -> dict[str, dict[str, Any]]:
+        """The tensors that a checkpoint must hold besides the optimisers', by file."""
+        return self.players | {"target": self.networks.averaged}
+
+    def checkpoint_gradients(self) -> None:
+        for denoiser in filter(None, (self.networks.student, self.networks.critic)):
+            denoiser.checkpoint_gradients()
 
     def turns(self, step: int) -> list[Turn]:
         """Every step has equally many."""

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.families import Family
 
 Size = Literal["small", "medium", "large"]
@@ -38,6 +39,36 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "ema_decay":           (0.5,      0.5,      0.95),
         "guidance_boost":      (30.0,     30.0,     1.0),
     },
+    # A method's own rows override those above.
+    "add": {
+        "guidance":             ([3.0],    [3.0],    [7.5]),
+        "ema_decay":            (0.0,      0.0,      0.0),
+        "critic_learning_rate": (2e-3,     2e-3,     2e-3),
+        "adversarial_weight":   (1.0,      1.0,      1.0),
+        "weighting":            ("exponential", "exponential", "nfsd"),
+        "distil_in":            ("pixels", "pixels", "pixels"),
+        "discriminator_size":   (56,       56,       224),
+    },
+    "add lora": {
+        "learning_rate":        (1e-3,     2e-4,     5e-5),
+    },
+    "add full": {
+        "learning_rate":        (1e-4,     2e-5,     1e-6),
+    },
+    "dmd2": {
+        "guidance":             ([3.0],    [3.0],    [8.0]),
+        "ema_decay":            (0.0,      0.0,      0.0),
+        "critic_steps":         (2,        2,        5),
+        "adversarial_weight":   (5e-3,     5e-3,     5e-3),
+    },
+    "dmd2 lora": {
+        "learning_rate":        (5e-4,     1e-4,     5e-5),
+        "critic_learning_rate": (2e-3,     3e-4,     5e-5),
+    },
+    "dmd2 full": {
+        "learning_rate":        (5e-5,     1e-5,     5e-7),
+        "critic_learning_rate": (2e-4,     4e-5,     5e-7),
+    },
 }
 # fmt: on
 
@@ -48,25 +79,37 @@ def size_of(family: Family) -> Size:
     return "small" if parameters < 15e6 else "medium" if parameters < 200e6 else "large"
 
 
-def resolve(settings: SettingsT, family: Family, earlier: dict[str, Any]) -> SettingsT:
+def resolve(
+    settings: SettingsT,
+    family: Family,
+    earlier: dict[str, Any],
+    start: EarlierStudent | None = None,
+) -> SettingsT:
     """Fill in what the user left open, and refuse what this teacher cannot do.
 
     A resumed run passes the defaults that it started with as `earlier`.
     """
-    given = settings.model_dump(exclude_unset=True)
-    uses_lora = given.get("lora_rank", settings.uses_lora) > 0
-    column = COLUMNS.index(size_of(family))
-    rows = TABLE["all"] | TABLE["lora" if uses_lora else "full"]
-    values = {name: row[column] for name, row in rows.items()}
-    values["resolution"] = family.native_resolution or None
+    given, column = settings.model_dump(exclude_unset=True), COLUMNS.index(size_of(family))
+    usual_rank = TABLE["lora"]["lora_rank"][column] if settings.uses_lora else 0
+    asked_rank = (earlier | given).get("lora_rank")
+    rank = usual_rank if asked_rank is None else asked_rank
+    if start:
+        rank = start.rank_for(asked_rank, usual_rank)
+    trained = "lora" if rank else "full"
+    rows = TABLE["all"] | TABLE[trained]
     if settings.uses_lora:
-        values["guidance"] = TABLE["lora"]["guidance"][column]
+        rows["guidance"] = TABLE["lora"]["guidance"]
+    rows |= TABLE.get(settings.method, {}) | TABLE.get(f"{settings.method} {trained}", {})
+    values = {
+        name: row[column] for name, row in rows.items() if name in type(settings).model_fields
+    }
+    values["resolution"] = family.native_resolution or None
     if not family.reads_text:
         values["guidance"] = [1.0]
+        values |= {"weighting": "exponential"} if "weighting" in values else {}
     if settings.max_minutes:
         del values["max_steps"]
-    if uses_lora:
-        values["lora_alpha"] = given.get("lora_rank", values["lora_rank"])
+    values |= {"lora_rank": rank, "lora_alpha": rank or None}
     values |= earlier | given
     resolved = settings.parse(values)
     _check(resolved, family)

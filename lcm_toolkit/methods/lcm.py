@@ -12,18 +12,19 @@ from torch import Tensor
 from lcm_toolkit.diffusion.distances import huber, squared_error
 from lcm_toolkit.diffusion.randomness import Draws
 from lcm_toolkit.diffusion.samplers import consistency_output
-from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base import Loss, Method, Turn
 from lcm_toolkit.methods.settings import LcmSettings
-from lcm_toolkit.models.families import Condition
+from lcm_toolkit.models.families import Condition, Family
+from lcm_toolkit.models.networks import student_schedule
 
 
 class LatentConsistency(Method):
     settings: LcmSettings
 
     @classmethod
-    def check(cls, settings: LcmSettings, schedule: NoiseSchedule) -> None:
+    def check(cls, settings: LcmSettings, family: Family) -> None:
+        schedule = student_schedule(family, settings.lora_rank > 0)
         if settings.skip_steps >= len(schedule):
             raise ToolkitError(f"--skip-steps must be below the {len(schedule)} timesteps.")
 

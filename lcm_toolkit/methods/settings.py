@@ -3,16 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.settings import BY_MODEL, TrainSettings, read_config
+from lcm_toolkit.settings import BY_MODEL, Location, TrainSettings, read_config
 
 
 class MethodSettings(TrainSettings):
     method: ClassVar[str]
     implementation: ClassVar[str]
     uses_lora: ClassVar[bool]
+    has_critic_denoiser: ClassVar[bool] = False
+    # Whether its student may lose its variety, which validation must then watch.
+    can_collapse: ClassVar[bool] = False
 
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
     """Decay of the target network's weights; 0 uses the student itself."""
@@ -30,6 +33,20 @@ class MethodSettings(TrainSettings):
 
     def adam_betas(self, player: str) -> tuple[float, float]:
         return 0.9, 0.999
+
+    @property
+    def has_own_timesteps(self) -> bool:
+        """Whether the student needs other timesteps than a default LCMScheduler's."""
+        return False
+
+    @property
+    def batches_per_step(self) -> int:
+        return 1
+
+    @property
+    def passes_per_sample(self) -> float:
+        """What a step costs per sample of its batch, roughly, in U-Net forward passes."""
+        return 6
 
 
 class LcmSettings(MethodSettings):
@@ -54,8 +71,92 @@ class LcmLoraSettings(LcmSettings):
     uses_lora = True
 
 
+class AdversarialSettings(MethodSettings):
+    uses_lora = True
+    can_collapse = True
+
+    timesteps: Literal["lcm", "paper"] = "lcm"
+    """The student's four: those that LCMScheduler visits, or the paper's 999, 749, 499 and 249."""
+    critic_learning_rate: PositiveFloat = BY_MODEL
+    """Peak learning rate of the discriminator or critic."""
+    adversarial_weight: NonNegativeFloat = BY_MODEL
+    """Weight of the student's adversarial loss."""
+
+    @model_validator(mode="after")
+    def _check_unused(self) -> Self:
+        if self.ema_decay:
+            raise ValueError(f"{self.method} has no target network; leave out --ema-decay.")
+        if self.guidance and len(set(self.guidance)) > 1:
+            raise ValueError(f"{self.method} distils one --guidance, not a range.")
+        return self
+
+    def peak_rate(self, player: str) -> float:
+        return self.learning_rate if player == "student" else self.critic_learning_rate
+
+    @property
+    def has_own_timesteps(self) -> bool:
+        return self.timesteps == "paper"
+
+
+class AddSettings(AdversarialSettings):
+    """Adversarial diffusion distillation, as made SD-Turbo, with heads on DINOv2."""
+
+    method = "add"
+    implementation = "lcm_toolkit.methods.add:AdversarialDiffusion"
+
+    distillation_weight: NonNegativeFloat = 2.5
+    """Weight of the score distillation loss."""
+    weighting: Literal["exponential", "sds", "nfsd"] = BY_MODEL
+    """How that loss counts each noise level: exponential, sds or nfsd."""
+    distil_in: Literal["pixels", "latents"] = BY_MODEL
+    """Where that loss is taken: pixels or latents."""
+    r1_weight: NonNegativeFloat = 1e-5
+    """Weight of the penalty on the heads' slopes."""
+    discriminator: Location = "facebook/dinov2-small"
+    """Hub id or folder of the frozen DINOv2 under the heads."""
+    discriminator_size: PositiveInt = BY_MODEL
+    """Side of the pictures that it sees: a multiple of 14."""
+    clip_model: str | None = None
+    """An open_clip model (hf-hub:ID) to read the heads' prompts. Default: the teacher's own."""
+
+    @model_validator(mode="after")
+    def _check_some_loss(self) -> Self:
+        if self.adversarial_weight == self.distillation_weight == 0:
+            raise ValueError("--adversarial-weight and --distillation-weight cannot both be 0.")
+        return self
+
+    def adam_betas(self, player: str) -> tuple[float, float]:
+        return 0.0, 0.99
+
+    @property
+    def passes_per_sample(self) -> float:
+        return 20
+
+
+class Dmd2Settings(AdversarialSettings):
+    """Distribution matching with a GAN term, as in DMD2."""
+
+    method = "dmd2"
+    implementation = "lcm_toolkit.methods.dmd2:DistributionMatching"
+    has_critic_denoiser = True
+
+    max_grad_norm: PositiveFloat = 10.0
+    """Gradients are clipped to this norm."""
+    critic_steps: Annotated[int, Field(ge=1, le=100)] = BY_MODEL
+    """Batches that the critic learns from for each of the student's."""
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.critic_steps
+
+    @property
+    def passes_per_sample(self) -> float:
+        return 6 + 7 * self.critic_steps
+
+
 METHODS: dict[str, type[MethodSettings]] = {
-    settings.method: settings for settings in (LcmLoraSettings, LcmSettings)
+    settings.method: settings
+    for settings in (LcmLoraSettings, LcmSettings, AddSettings, Dmd2Settings)
 }
 
 

@@ -1,14 +1,17 @@
 """Between pixels in [-1, 1] and the space that a family's U-Net works in."""
 
+from functools import partial
+
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from lcm_toolkit.models.families import Family
+from lcm_toolkit.runtime.graphs import recomputed
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
-PIXELS_PER_CALL = 1024 * 1024
+PIXELS_PER_CALL, TRACKED_PIXELS = 1024**2, 512**2
 
 
 def vae_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -41,23 +44,35 @@ class Autoencoder:
             if self.channels == 1:
                 pixels = rgb_to_grayscale(pixels)
             return pixels, torch.zeros_like(pixels[:, :1, :1, :1])
-        parts = _split(pixels.to(self.dtype), 1)
+        parts = _split(pixels.to(self.dtype), 1, PIXELS_PER_CALL)
         moments = torch.cat([self.vae.encode(part).latent_dist.parameters for part in parts])
         posterior = DiagonalGaussianDistribution(moments.float())
         mean, spread = posterior.mean, posterior.std
         return (mean - self.centre) * self.scale, spread * self.scale
 
-    @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
+        """Gradients pass through. Of a large batch, only one part's activations live at a time."""
         if self.vae is None:
             return latents
-        latents = latents.to(self.device) / self.scale + self.centre
-        parts = _split(latents.to(self.dtype), self.downscale)
-        return torch.cat([self.vae.decode(part).sample for part in parts]).float()
+        latents = (latents.to(self.device) / self.scale + self.centre).to(self.dtype)
+        tracked = latents.requires_grad
+        parts = _split(latents, self.downscale, TRACKED_PIXELS if tracked else PIXELS_PER_CALL)
+        decode = (
+            partial(recomputed, self.vae.decode) if tracked and len(parts) > 1 else self.vae.decode
+        )
+        return torch.cat([decode(part).sample for part in parts]).float()
+
+    def drop_encoder(self) -> None:
+        if self.vae:
+            self.vae.encoder = None
+
+    def checkpoint_gradients(self) -> None:
+        if self.vae:
+            self.vae.enable_gradient_checkpointing(recomputed)
 
 
-def _split(images: Tensor, downscale: int) -> tuple[Tensor, ...]:
+def _split(images: Tensor, downscale: int, most_pixels: int) -> tuple[Tensor, ...]:
     """Bound the VAE's activations, which dwarf its weights."""
     pixels = images.shape[-2] * images.shape[-1] * downscale**2
     images = images.contiguous(memory_format=torch.channels_last)
-    return images.split(max(1, PIXELS_PER_CALL // pixels))
+    return images.split(max(1, most_pixels // pixels))

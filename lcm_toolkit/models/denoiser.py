@@ -1,13 +1,17 @@
 """The one call through which methods see every network."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule, per_sample
 from lcm_toolkit.models.families import Condition, Family
+from lcm_toolkit.runtime.graphs import recomputed
 from lcm_toolkit.runtime.precision import autocast
 
 GUIDANCE_FEATURES = 256
@@ -43,6 +47,19 @@ def add_guidance_input(unet: nn.Module) -> nn.Module:
     return projection
 
 
+@torch.no_grad()
+def bake_guidance(unet: Any, guidance: float) -> None:
+    """Remove the guidance input, folding one value of it into the next layer's bias."""
+    embedding = unet.time_embedding
+    shift = embedding.cond_proj(guidance_features(torch.tensor([guidance])))[0]
+    embedding.linear_1.bias += embedding.linear_1.weight @ shift
+    embedding.cond_proj = None
+
+
+class _BottleneckReached(Exception):
+    """Ends a forward pass half way."""
+
+
 @dataclass
 class Denoiser:
     """A U-Net in one role. With LoRA, all roles share their frozen weights."""
@@ -76,11 +93,45 @@ class Denoiser:
         """Classifier-free guidance, both branches in one batch. `None` is a scale of 1."""
         if guidance is None:
             return self(noisy, timesteps, condition)
-        both = {
-            name: torch.cat([self.unconditional.get(name, value).expand_as(value), value])
+        without, given = self.branches(noisy, timesteps, condition, (self.unconditional, {}))
+        scale = per_sample(guidance).to(noisy.dtype)
+        return Estimate(
+            without.clean.lerp(given.clean, scale), without.noise.lerp(given.noise, scale)
+        )
+
+    def branches(
+        self, noisy: Tensor, timesteps: Tensor, condition: Condition, texts: Sequence[Condition]
+    ) -> list[Estimate]:
+        """One estimate for each of `texts`, which replace entries of the condition."""
+        count = len(texts)
+        conditions = {
+            name: torch.cat([text.get(name, value).expand_as(value) for text in texts])
             for name, value in condition.items()
         }
-        estimate = self(torch.cat([noisy, noisy]), torch.cat([timesteps, timesteps]), both)
-        scale = per_sample(guidance).to(noisy.dtype)
-        count = len(noisy)
-        return Estimate(*(part[:count].lerp(part[count:], scale) for part in estimate))
+        clean, noise = self(torch.cat([noisy] * count), timesteps.repeat(count), conditions)
+        return list(map(Estimate, clean.chunk(count), noise.chunk(count)))
+
+    def with_bottleneck(
+        self, noisy: Tensor, timesteps: Tensor, condition: Condition
+    ) -> tuple[Estimate, Tensor]:
+        """Also return the network's innermost features."""
+        seen: list[Tensor] = []
+        middle = self.unet.get_submodule("mid_block")
+        with middle.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+            return self(noisy, timesteps, condition), seen[0]
+
+    def bottleneck(self, noisy: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
+        """The innermost features alone, at half the cost."""
+        seen: list[Tensor] = []
+
+        def stop(module: nn.Module, inputs: Any, output: Tensor) -> None:
+            seen.append(output)
+            raise _BottleneckReached
+
+        middle = self.unet.get_submodule("mid_block")
+        with middle.register_forward_hook(stop), suppress(_BottleneckReached):
+            self(noisy, timesteps, condition)
+        return seen[0]
+
+    def checkpoint_gradients(self) -> None:
+        self.unet.enable_gradient_checkpointing(recomputed)  # type: ignore[operator]

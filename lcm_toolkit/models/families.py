@@ -124,6 +124,10 @@ class Family:
     def has_guidance_input(self) -> bool:
         return self.skeleton.config.get("time_cond_proj_dim") is not None
 
+    @property
+    def bottleneck_width(self) -> int:
+        return self.skeleton.config.block_out_channels[-1]
+
     def digest(self) -> str:
         """Changes when the U-Net's weights or its noise schedule do."""
         betas = hashlib.sha256(json.dumps(self.schedule.config, sort_keys=True).encode())
@@ -139,6 +143,10 @@ class Family:
 
     def embed(self, models: list[nn.Module], tokens: list[Any]) -> Condition:
         return {}
+
+    def text_summary(self, condition: Condition) -> Tensor:
+        """Each prompt as one vector."""
+        return condition["pooled"] if "pooled" in condition else condition["text"].mean(1)
 
     def unconditional(self, empty_prompt: Condition) -> Condition:
         """The text of guidance's second branch, given the embedding of the empty prompt."""

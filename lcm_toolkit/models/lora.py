@@ -1,11 +1,17 @@
 """peft adapters on a frozen U-Net, which then serves as teacher and student at once."""
 
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.runtime.twins import frozen_twin
 
 ADAPTER = "default"
@@ -40,10 +46,36 @@ def with_adapters(unet: nn.Module, rank: int, alpha: float) -> Any:
     return twin
 
 
+def factor_names(layer: str) -> tuple[str, str]:
+    """The names of a layer's two factors, in peft and in checkpoints."""
+    return f"{layer}.lora_A.{ADAPTER}.weight", f"{layer}.lora_B.{ADAPTER}.weight"
+
+
 def factors_of(weights: dict[str, Tensor], alpha: float) -> dict[str, LoraFactors]:
-    """Group adapter parameters, by their peft names, into one entry per U-Net layer."""
-    down, up = f".lora_A.{ADAPTER}.weight", f".lora_B.{ADAPTER}.weight"
+    """Group adapter parameters into one entry per U-Net layer."""
+    down, up = factor_names("")
     layers = [name.removesuffix(down) for name in weights if name.endswith(down)]
     return {
         layer: LoraFactors(weights[layer + down], weights[layer + up], alpha) for layer in layers
     }
+
+
+def load_lora(source: ModelSource, file: Path, model: Any, component: str) -> dict[str, Any]:
+    """Put a LoRA file of any layout that diffusers reads on `model`; return its layers by path."""
+    loader = StableDiffusionXLPipeline if source.has("text_encoder_2") else StableDiffusionPipeline
+    mismatch = f"The LoRA {file} does not fit this teacher"
+    try:
+        layout = SimpleNamespace(layers_per_block=source.config("unet").get("layers_per_block", 2))
+        weights, alphas, metadata = loader.lora_state_dict(
+            file.parent, weight_name=file.name, unet_config=layout, return_lora_metadata=True
+        )
+        if component == "unet":
+            loader.load_lora_into_unet(weights, alphas, model, metadata=metadata)
+        elif any(key.startswith(f"{component}.") for key in weights):
+            loader.load_lora_into_text_encoder(weights, alphas, model, component, metadata=metadata)
+    except (RuntimeError, ValueError, KeyError, IndexError) as error:
+        raise ToolkitError(f"{mismatch}: {first_line(error)}.") from error
+    layers = {path: x for path, x in model.named_modules() if isinstance(x, BaseTunerLayer)}
+    if component == "unet" and not layers:
+        raise ToolkitError(f"{mismatch}: none of its layers were found.")
+    return layers

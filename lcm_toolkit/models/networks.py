@@ -3,18 +3,17 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
-from torch.utils.checkpoint import checkpoint
 
 from lcm_toolkit.diffusion.randomness import seeded
-from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE
+from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE, SAMPLING_STEPS
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input, smooth_guidance_features
+from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import with_adapters
 from lcm_toolkit.runtime.attention import kernel_for, set_attention
@@ -29,9 +28,15 @@ Weights = dict[str, nn.Parameter]
 MAX_ERROR_GAIN = 26
 
 
-def grid_spacing(schedule: NoiseSchedule) -> int:
-    """The gap between the timesteps that LCMScheduler chooses from; it divides the schedule."""
+def _usual_spacing(schedule: NoiseSchedule) -> int:
     return math.gcd(len(schedule), max(1, len(schedule) // LCM_GRID_SIZE))
+
+
+def grid_spacing(family: Family, settings: Any) -> int:
+    """The gap between the timesteps that the student's LCMScheduler chooses from."""
+    if settings.has_own_timesteps:
+        return len(student_schedule(family, settings.lora_rank > 0)) // SAMPLING_STEPS
+    return _usual_spacing(family.schedule)
 
 
 def student_schedule(family: Family, uses_lora: bool) -> NoiseSchedule:
@@ -42,7 +47,7 @@ def student_schedule(family: Family, uses_lora: bool) -> NoiseSchedule:
     schedule = family.schedule
     if schedule.prediction_type != "epsilon" or (uses_lora and family.loads_lora_files):
         return schedule
-    usable, spacing = int((schedule.alphas * MAX_ERROR_GAIN >= 1).sum()), grid_spacing(schedule)
+    usable, spacing = int((schedule.alphas * MAX_ERROR_GAIN >= 1).sum()), _usual_spacing(schedule)
     return schedule.truncated(usable // spacing * spacing)
 
 
@@ -68,43 +73,37 @@ class Networks:
                 *(list(map(own_slice, x.values())) for x in (self.averaged, self.trainable)), None
             )
 
-    def checkpoint_gradients(self) -> None:
-        # No layer draws random numbers, and a CUDA graph could not save the generator's state.
-        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-        for denoiser in filter(None, (self.student, self.critic)):
-            cast(Any, denoiser.unet).enable_gradient_checkpointing(recompute)
-
 
 def build_networks(
     family: Family,
     device: torch.device,
     dtype: torch.dtype,
-    *,
-    lora_rank: int,
-    lora_alpha: float,
-    ema_decay: float,
-    guidance_span: float,
-    smooth_guidance: bool,
-    with_critic: bool,
-    attention: str,
-    sharded: bool,
-    seed: int,
+    settings: Any,
+    start: EarlierStudent | None,
 ) -> Networks:
-    """Frozen weights are held in `dtype`, trainable ones in fp32."""
+    """`settings` are a method's. Frozen weights are held in `dtype`, trainable ones in fp32."""
+    lora_rank, ema_decay, sharded = settings.lora_rank, settings.ema_decay, settings.fsdp
+    span, mask = settings.guidance[-1] - settings.guidance[0], None
+    if span:
+        mask = smooth_guidance_features(span if settings.guidance_boost > 1 else 0)
     frozen = _placed(family.source.load("unet", dtype), device)
 
     def learner() -> Any:
         if lora_rank:
-            return with_adapters(frozen, lora_rank, lora_alpha)
+            return with_adapters(frozen, lora_rank, settings.lora_alpha)
         return family.source.load("unet").requires_grad_(True)
 
-    with seeded(seed):
+    with seeded(settings.seed):
         unets = {"student": learner()}
         if family.reads_text and not lora_rank:
             # Even at a fixed guidance: its presence stops stock pipelines guiding again.
-            add_guidance_input(unets["student"]).requires_grad_(guidance_span > 0)
-        if with_critic:
+            add_guidance_input(unets["student"]).requires_grad_(span > 0)
+        if settings.has_critic_denoiser:
             unets["critic"] = learner()
+        if start and lora_rank:
+            start.fill_adapters(unets["student"], frozen, settings.lora_alpha / lora_rank)
+        elif start:
+            start.fill_weights(unets["student"], frozen, settings.usual_guidance, mask)
     if ema_decay:
         unets["target"] = copy.deepcopy(unets["student"]).requires_grad_(False)
     for unet in () if lora_rank else unets.values():
@@ -115,7 +114,7 @@ def build_networks(
         weights["target"] = {
             name: unets["target"].get_parameter(name) for name in weights["student"]
         }
-    kernel = kernel_for(frozen, attention, device, dtype)
+    kernel = kernel_for(frozen, settings.attention, device, dtype)
     live = (weight for some in weights.values() for weight in some.values())
     streamliner = Streamliner(dtype, kernel, can_fuse(device), live)
 
@@ -128,9 +127,7 @@ def build_networks(
         return Denoiser(unet, family, schedule.to(device), dtype)
 
     student = denoiser(unets["student"], student_schedule(family, lora_rank > 0))
-    if guidance_span:
-        mask = smooth_guidance_features(guidance_span if smooth_guidance else 0)
-        student.guidance_mask = mask.to(device)
+    student.guidance_mask = None if mask is None else mask.to(device)
     target = replace(student)
     if ema_decay:
         target.unet = denoiser(unets["target"], student.schedule).unet
@@ -138,9 +135,9 @@ def build_networks(
         denoiser(frozen, family.schedule),
         student,
         target,
-        denoiser(unets["critic"], family.schedule) if with_critic else None,
+        denoiser(unets["critic"], family.schedule) if "critic" in unets else None,
         student.schedule,
-        grid_spacing(family.schedule),
+        grid_spacing(family, settings),
         weights["student"],
         weights.get("critic", {}),
         weights.get("target", {}),

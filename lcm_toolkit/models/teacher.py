@@ -2,19 +2,16 @@
 
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from diffusers import (
     DDIMScheduler,
-    StableDiffusionPipeline,
-    StableDiffusionXLPipeline,
 )
 from diffusers.utils.peft_utils import recurse_remove_peft_layers
-from peft.tuners.tuners_utils import BaseTunerLayer
 
-from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.models.lora import load_lora
 from lcm_toolkit.models.single_file import SingleFile
 from lcm_toolkit.models.source import ModelSource, digest, lora_file_of
 from lcm_toolkit.settings import TeacherSettings
@@ -125,32 +122,7 @@ class Teacher(ModelSource):
 
     def _with_style(self, model: Any, component: str) -> Any:
         assert self._style
-        loader = (
-            StableDiffusionXLPipeline if self.has("text_encoder_2") else StableDiffusionPipeline
-        )
-        mismatch = f"The style LoRA {self._style} does not fit this teacher"
-        try:
-            layout = SimpleNamespace(
-                layers_per_block=self.config("unet").get("layers_per_block", 2)
-            )
-            weights, alphas, metadata = loader.lora_state_dict(
-                self._style.parent,
-                weight_name=self._style.name,
-                unet_config=layout,
-                return_lora_metadata=True,
-            )
-            if component == "unet":
-                loader.load_lora_into_unet(weights, alphas, model, metadata=metadata)
-            elif any(key.startswith(f"{component}.") for key in weights):
-                loader.load_lora_into_text_encoder(
-                    weights, alphas, model, component, metadata=metadata
-                )
-        except (RuntimeError, ValueError, KeyError, IndexError) as error:
-            raise ToolkitError(f"{mismatch}: {first_line(error)}.") from error
-        layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
-        if component == "unet" and not layers:
-            raise ToolkitError(f"{mismatch}: none of its layers were found.")
-        for layer in layers:
+        for layer in load_lora(self, self._style, model, component).values():
             layer.scale_layer(self.settings.style_weight)
             layer.merge()
         recurse_remove_peft_layers(model)

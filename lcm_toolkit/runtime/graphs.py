@@ -10,6 +10,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 FEW_BLOCKS = 20
 KEPT_GRAPHS = 8
@@ -29,6 +30,11 @@ def compile_regions(network: nn.Module) -> None:
 def room_for_regions() -> AbstractContextManager:
     """One kind of block has a variant per width and size: far more than dynamo's usual eight."""
     return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024)
+
+
+def recomputed(function: Callable, *arguments: Any) -> Any:
+    """Gradient checkpointing for code that draws no random numbers, which a graph can hold."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 class Recording(NamedTuple):

@@ -10,10 +10,6 @@ from lcm_toolkit.models.families import Condition
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import TrainSettings
 
-# One training sample costs about this many forward passes: two of the teacher, one of the
-# target, and the student's forward and backward.
-PASSES_PER_SAMPLE = 6
-
 
 class Budget:
     """The clock of one run's work, carried over from its earlier sittings."""
@@ -34,11 +30,11 @@ class Budget:
 
 
 @torch.no_grad()
-def seconds_per_sample(teacher: Denoiser, noise: torch.Tensor, condition: Condition) -> float:
-    """Estimate the pace of training from a warm forward pass."""
+def seconds_per_pass(teacher: Denoiser, noise: torch.Tensor, condition: Condition) -> float:
+    """A warm forward pass over one sample, from which the pace of training is estimated."""
     timesteps = torch.zeros(len(noise), dtype=torch.long, device=noise.device)
     for _ in range(2):
         started = time.perf_counter()
         teacher(noise, timesteps, condition)
         synchronize(noise.device)
-    return (time.perf_counter() - started) * PASSES_PER_SAMPLE / len(noise)
+    return (time.perf_counter() - started) / len(noise)

@@ -1,5 +1,6 @@
 """Checkpoints appear whole or not at all, and an old one goes only after its successor is whole."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,18 @@ from lcm_toolkit.files import (
 from lcm_toolkit.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
-QUALITY = "patch_distance"
+QUALITY, DIVERSITY = "patch_distance", "diversity"
+# A student has collapsed when its seeds differ by less than this share of the teacher's.
+COLLAPSED_BELOW = 0.5
+
+
+def has_collapsed(row: dict[str, Any]) -> bool:
+    return row.get(DIVERSITY, 1) < COLLAPSED_BELOW
+
+
+def standing(row: dict[str, Any]) -> float:
+    """Lower is better, for a row of the log. One with no validation, or a collapse, is last."""
+    return math.inf if has_collapsed(row) else row.get(QUALITY, math.inf)
 
 
 @dataclass
@@ -46,10 +58,18 @@ class Checkpoints:
         return sorted(int(number) for number in numbers if number.isdigit())
 
     def best(self) -> int | None:
-        """The kept step with the lowest validation distance."""
+        """The kept step with the lowest validation distance, of those that have not collapsed."""
         kept = self.steps()
-        scored = [row for row in self.run.metrics() if QUALITY in row and row["step"] in kept]
-        return min(scored, key=lambda row: row[QUALITY])["step"] if scored else None
+        scored = [x for x in self.run.metrics() if x["step"] in kept and standing(x) < math.inf]
+        return min(scored, key=standing)["step"] if scored else None
+
+    def is_collapsed(self, step: int) -> bool:
+        return any(has_collapsed(row) for row in self.run.metrics() if row["step"] == step)
+
+    def chosen(self) -> int:
+        """The step to export: the last, unless it has collapsed and an earlier one has not."""
+        last = self.steps()[-1]
+        return (self.is_collapsed(last) and self.best()) or last
 
     def state(self, step: int) -> State:
         return State(**read_versioned_json(self._path(step) / "state.json", FORMAT_VERSION))

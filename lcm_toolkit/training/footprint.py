@@ -9,13 +9,17 @@ from diffusers.models.resnet import ResnetBlock2D
 
 from lcm_toolkit.console import gibibytes
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.methods.settings import AddSettings, MethodSettings
+from lcm_toolkit.models.autoencoder import TRACKED_PIXELS, vae_dtype
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import TARGETS
 
 # Left for the framework's own buffers, workspaces and fragmentation.
 USABLE_MEMORY = 0.85
 CHECKPOINTED_SHARE = 0.25
+# ADD's discriminator on DINOv2-small, and what a decoder keeps per pixel and outermost channel.
+DINO_PARAMETERS, HEAD_PARAMETERS, DINO_NUMBERS_PER_PIXEL = 22_000_000, 8_000_000, 600
+DECODER_NUMBERS = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,16 @@ class Footprint:
     ) -> "Footprint":
         frozen = family.skeleton.num_parameters()
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
+        export = 4 * (trained if family.loads_lora_files else frozen)
+        activations, fixed = _saved_activations(family, settings.resolution), 0
+        if (
+            settings.has_critic_denoiser
+        ):  # the student, and the critic on fakes, on reals and frozen
+            trained, activations = 2 * trained + 18 * family.bottleneck_width**2, 3 * activations
+        if isinstance(settings, AddSettings):
+            trained += HEAD_PARAMETERS
+            activations += DINO_NUMBERS_PER_PIXEL * settings.discriminator_size**2
+            fixed = _decoder_bytes(family, settings.resolution, dtype) + DINO_PARAMETERS * 4
         moments = 8 if settings.optimizer == "adamw" else 2
         stored = trained * (4 + moments + (4 if settings.ema_decay else 0))
         held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
@@ -47,10 +61,10 @@ class Footprint:
         # Autocast keeps half-precision copies of trainable weights and some fp32 activations.
         half = dtype != torch.float32
         return cls(
-            weights=frozen * dtype.itemsize + held + trained * 2 * half,
-            activations=_saved_activations(family, settings.resolution) * (3 if half else 4),
+            weights=frozen * dtype.itemsize + held + trained * 2 * half + fixed,
+            activations=activations * (3 if half else 4),
             checkpoint=stored,
-            export=4 * (trained if family.loads_lora_files else frozen),
+            export=export,
             cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
         )
 
@@ -93,6 +107,14 @@ def _lora_parameters(family: Family, rank: int) -> int:
     suffixes = tuple(f".{target}.weight" for target in TARGETS)
     weights = (p for name, p in family.skeleton.named_parameters() if name.endswith(suffixes))
     return sum(rank * (len(weight) + math.prod(weight.shape[1:])) for weight in weights)
+
+
+def _decoder_bytes(family: Family, resolution: int, dtype: torch.dtype) -> int:
+    """The activations of the one part of a batch that is decoded with gradients at a time."""
+    if not family.image_components:
+        return 0
+    width = family.source.config("vae")["block_out_channels"][0]
+    return DECODER_NUMBERS * width * max(TRACKED_PIXELS, resolution**2) * vae_dtype(dtype).itemsize
 
 
 def _saved_activations(family: Family, resolution: int) -> int:

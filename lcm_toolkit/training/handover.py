@@ -25,9 +25,11 @@ def finish_run(
     checkpoints: Checkpoints,
     comparison: Comparison | None,
 ) -> None:
-    """Export the last checkpoint into the run's own folder, with its card and report."""
-    folder, step = settings.output, checkpoints.steps()[-1]
-    student = Student(settings, family, checkpoints.tensors(step, "student"), step)
+    """Export the chosen checkpoint into the run's own folder, with its card and report."""
+    folder, step, last = settings.output, checkpoints.chosen(), checkpoints.steps()[-1]
+    if step != last:
+        say(f"By step {last} different seeds gave nearly one picture, so this is step {step}.")
+    student = _student(settings, family, checkpoints, step)
     as_lora = settings.lora_rank > 0 and family.loads_lora_files
     write_folder(student, folder, as_lora)
     write_card(student, folder, as_lora, comparison)
@@ -37,14 +39,25 @@ def finish_run(
     else:  # a run that was carried on must not keep the pictures and scores of its former end
         for stale in (SHEET_FILE, METRICS_FILE):
             remove(folder / stale)
-    write_report(folder, comparison, checkpoints.run.metrics(), checkpoints.best())
+    write_report(
+        folder, comparison, checkpoints.run.metrics(), checkpoints.best() if step == last else None
+    )
     # The time limit is recorded as what it bought, so that the file repeats the run anywhere.
     bought = {
         "max_minutes": None,
-        "max_steps": step,
+        "max_steps": last,
         "max_samples": checkpoints.state(step).samples,
     }
     write_text(folder / "config.yaml", as_yaml(settings.model_copy(update=bought)))
+
+
+def _student(
+    settings: MethodSettings, family: Family, checkpoints: Checkpoints, step: int
+) -> Student:
+    collapsed = checkpoints.is_collapsed(step)
+    if collapsed:
+        say(f"At step {step} all seeds give nearly one picture; train longer, or use --init.")
+    return Student(settings, family, checkpoints.tensors(step, "student"), step, collapsed)
 
 
 def export_run(request: ExportSettings) -> Path:
@@ -53,7 +66,11 @@ def export_run(request: ExportSettings) -> Path:
     checkpoints = Checkpoints(run)
     if record is None or not (steps := checkpoints.steps()):
         raise ToolkitError(f"{request.run} is not a training run with a checkpoint.")
-    named: dict[int | str, int | None] = {"last": steps[-1], "best": checkpoints.best()}
+    named: dict[int | str | None, int | None] = {
+        None: checkpoints.chosen(),
+        "last": steps[-1],
+        "best": checkpoints.best(),
+    }
     step = named.get(request.checkpoint, request.checkpoint)
     if not isinstance(step, int) or step not in steps:
         raise ToolkitError(
@@ -70,7 +87,7 @@ def export_run(request: ExportSettings) -> Path:
     as_lora = request.format == "lora"
     if as_lora and not (settings.lora_rank and family.loads_lora_files):
         raise ToolkitError("Only a LoRA run on an SD or SDXL teacher gives a LoRA; use diffusers.")
-    student = Student(settings, family, checkpoints.tensors(step, "student"), step)
+    student = _student(settings, family, checkpoints, step)
     if request.format == "single-file":
         write_single_file(student, request.output, _guidance_to_bake(request, student))
     elif request.guidance:

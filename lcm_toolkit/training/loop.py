@@ -16,8 +16,8 @@ from lcm_toolkit.console import progress, say
 from lcm_toolkit.errors import Interrupted, ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import save_sheet
-from lcm_toolkit.training.budget import PASSES_PER_SAMPLE, Budget
-from lcm_toolkit.training.checkpoints import QUALITY, Checkpoints, State
+from lcm_toolkit.training.budget import Budget
+from lcm_toolkit.training.checkpoints import Checkpoints, State, standing
 from lcm_toolkit.training.optimiser import rate_share
 from lcm_toolkit.training.stepper import Stepper
 from lcm_toolkit.training.validation import Validator
@@ -55,12 +55,10 @@ class Loop:
         self._bad_steps: list[str] = []
         self._next_checkpoint = time.monotonic() + MIN_CHECKPOINT_SECONDS
         self._seconds_per_step = 0.0
-        self._best = min(
-            (row.get(QUALITY, math.inf) for row in self.folder.metrics()), default=math.inf
-        )
+        self._best = min(map(standing, self.folder.metrics()), default=math.inf)
 
     def run(self, total_steps: int) -> Comparison | None:
-        """Train to the end of the budget, and return the final validation."""
+        """Train to the end of the budget, and return the validation of the step to export."""
         state, orders = self.state, Orders(total_steps)
         layout = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
         bar = progress("Training", total_steps, initial=state.step, bar_format=layout)
@@ -83,7 +81,12 @@ class Loop:
                     self._validate(final=False)
         if state.skipped_steps:
             say(f"{state.skipped_steps} steps were skipped for non-finite gradients.")
-        return self._validate(final=True)
+        comparison = self._validate(final=True)
+        chosen = self.team.leader_says(self.checkpoints.chosen() if self.team.leads else 0)
+        if chosen == state.step or not (self.validator and self._holds_weights):
+            return comparison
+        self.stepper.restore(self.checkpoints, self.checkpoints.state(chosen))
+        return self.validator.run(final=True)[1]
 
     def _burst(self, orders: Orders) -> dict[str, Any]:
         state, settings, started = self.state, self.settings, time.perf_counter()
@@ -142,7 +145,9 @@ class Loop:
     def _plan(self, steps_taken: int) -> Orders:
         settings, step = self.settings, self.state.step
         final_passes = self.validator.final_passes if self.validator else 0
-        reserved = final_passes * self.team.size / (PASSES_PER_SAMPLE * settings.batch_size)
+        reserved = (
+            final_passes * self.team.size / (settings.passes_per_sample * settings.batch_size)
+        )
         every = settings.checkpoint_every
         return Orders(
             self.budget.total_steps(step, self._seconds_per_step, reserved),
@@ -162,15 +167,16 @@ class Loop:
     def _validate(self, final: bool) -> Comparison | None:
         if self.validator is None:
             return None
-        step, distance, comparison = self.state.step, math.inf, None
+        step, comparison = self.state.step, None
+        scores: dict[str, float] = {}
         if self._holds_weights:
             self.stepper.graphs.release()
-            distance, comparison = self.validator.run(final)
+            scores, comparison = self.validator.run(final)
         if comparison and self.team.leads:
             save_sheet(comparison, self.folder.path / "sheets" / f"step-{step:07d}.png")
-        self._log([{"step": step, QUALITY: distance}])
-        if self.team.leader_says(distance < self._best) or final:
-            self._best = min(distance, self._best)
+        self._log([{"step": step, **scores}])
+        if self.team.leader_says(standing(scores) < self._best) or final:
+            self._best = min(standing(scores), self._best)
             self._checkpoint()
         return comparison
 

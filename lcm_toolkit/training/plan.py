@@ -10,8 +10,9 @@ from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base import Method
 from lcm_toolkit.methods.defaults import resolve, size_of
 from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.families import family_of
-from lcm_toolkit.models.networks import build_networks, student_schedule
+from lcm_toolkit.models.networks import build_networks
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import DTYPES, device_memory, training_precision
 from lcm_toolkit.runtime.team import Team
@@ -28,13 +29,17 @@ class Plan:
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
         precision = training_precision(asked, team.device)
         kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
-        settings = resolve(requested, family, kept).model_copy(
+        # A resumed run has its student in a checkpoint, and no need for the one it started from.
+        self.start = (
+            EarlierStudent(requested.init, family) if requested.init and not earlier else None
+        )
+        settings = resolve(requested, family, kept, self.start).model_copy(
             update={"mixed_precision": precision}
         )
         self.settings, self.dtype = settings, DTYPES[precision]
 
         self.method_class: type[Method] = pkgutil.resolve_name(settings.implementation)
-        self.method_class.check(settings, student_schedule(family, settings.lora_rank > 0))
+        self.method_class.check(settings, family)
         self._check_processes()
         self.footprint = Footprint.of(settings, family, self.dtype, team.size)
         self.memory = device_memory(team.device) // (team.size if team.device.type == "cpu" else 1)
@@ -88,19 +93,7 @@ class Plan:
 
     def build_method(self) -> Method:
         """Load the U-Net: the first step that needs weights."""
-        settings, device = self.settings, self.team.device
         networks = build_networks(
-            self.family,
-            device,
-            self.dtype,
-            lora_rank=settings.lora_rank,
-            lora_alpha=settings.lora_alpha,
-            ema_decay=settings.ema_decay,
-            guidance_span=settings.guidance[-1] - settings.guidance[0],
-            smooth_guidance=settings.guidance_boost > 1,
-            with_critic=self.method_class.has_critic_denoiser,
-            attention=settings.attention,
-            sharded=settings.fsdp,
-            seed=settings.seed,
+            self.family, self.team.device, self.dtype, self.settings, self.start
         )
-        return self.method_class(settings, networks)
+        return self.method_class(self.settings, networks)

@@ -21,7 +21,7 @@ from lcm_toolkit.methods.settings import MethodSettings, training_settings
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
 from lcm_toolkit.training import preparation
-from lcm_toolkit.training.budget import Budget, seconds_per_sample
+from lcm_toolkit.training.budget import Budget, seconds_per_pass
 from lcm_toolkit.training.checkpoints import Checkpoints, State
 from lcm_toolkit.training.handover import finish_run
 from lcm_toolkit.training.loop import Loop
@@ -119,8 +119,11 @@ class Run:
 
         budget = Budget(settings, state.seconds)
         bucket_step = self.family.bucket_step if settings.aspect_buckets else 0
-        encoder = Encoder(method.networks.teacher, plan.cache, settings.resolution, bucket_step)
-        method.networks.teacher.unconditional = encoder.unconditional(settings.negative_prompt)
+        clip = getattr(settings, "clip_model", None)
+        encoder = Encoder(
+            method.networks.teacher, plan.cache, settings.resolution, bucket_step, clip
+        )
+        method.prepare(encoder.unconditional)
         total_steps = self._expected_steps(encoder, state, budget)
         batches = self._batches(encoder, state, budget, total_steps)
         validator = self._validator(method.networks, encoder, state, total_steps)
@@ -146,14 +149,14 @@ class Run:
         blank = torch.zeros(
             size, *self.family.latent_shape(settings.resolution), device=encoder.device
         )
-        pace = seconds_per_sample(encoder.teacher, blank, encoder.condition([""] * size))
-        seconds_per_step = pace * settings.batch_size / self.team.size
+        pace = seconds_per_pass(encoder.teacher, blank, encoder.condition([""] * size))
+        seconds_per_step = pace * settings.passes_per_sample * settings.batch_size / self.team.size
         return self.team.leader_says(budget.total_steps(state.step, seconds_per_step))
 
     def _batches(self, encoder: Encoder, state: State, budget: Budget, total_steps: int) -> Batches:
         settings, team, is_fresh = self.settings, self.team, state.step == 0
         wanted = preparation.samples_wanted(
-            settings, self.dataset, total_steps * settings.batch_size
+            settings, self.dataset, total_steps * settings.batch_size * settings.batches_per_step
         )
         if settings.max_minutes and not is_fresh:
             wanted = state.samples  # what the first sitting had time for
@@ -180,7 +183,8 @@ class Run:
         state.validation_samples = allowance.count
         if settings.validate_every == 0:
             return None
-        if not (settings.validate_every or allowance.rounds or size_of(self.family) == "small"):
+        is_needed = settings.validate_every or settings.can_collapse
+        if not (is_needed or allowance.rounds or size_of(self.family) == "small"):
             say("This run is too short to repay validation; --validate-every forces it.")
             return None
         return Validator(settings, networks, self.dataset, encoder, allowance)

@@ -29,7 +29,7 @@ class Stepper:
         self.device_batch_size = layout.device_batch_size
         self.checkpointing = layout.gradient_checkpointing
         if self.checkpointing:
-            self.networks.checkpoint_gradients()
+            self.method.checkpoint_gradients()
         is_fp16 = self.networks.student.dtype == torch.float16
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=is_fp16)
         self.optimisers = {
@@ -111,7 +111,7 @@ class Stepper:
             say(f"Out of memory; going on with {self.device_batch_size} samples per pass.")
         elif may_retry and may_checkpoint:
             self.checkpointing = True
-            self.networks.checkpoint_gradients()
+            self.method.checkpoint_gradients()
             say("Out of memory; going on with gradient checkpointing.")
         elif self.graphs.limit:
             self.graphs.limit = 0
@@ -140,5 +140,4 @@ class Stepper:
             self.scaler.load_state_dict(state.loss_scaler)
 
     def _weights(self) -> dict[str, Weights]:
-        parts = self.method.players | {"target": self.networks.averaged}
-        return {part: weights for part, weights in parts.items() if weights}
+        return {part: weights for part, weights in self.method.stored().items() if weights}

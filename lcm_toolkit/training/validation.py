@@ -21,8 +21,7 @@ from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
-from lcm_toolkit.training.budget import PASSES_PER_SAMPLE
-from lcm_toolkit.training.checkpoints import QUALITY
+from lcm_toolkit.training.checkpoints import DIVERSITY, QUALITY
 
 STEPS = (4, 2, 1)
 ROLES = ("teacher", "undistilled", "student")
@@ -35,7 +34,7 @@ class Allowance:
     """How much validation a run can afford, counted in U-Net passes over one sample."""
 
     def __init__(self, settings: MethodSettings, samples_per_process: int, count: int = 0) -> None:
-        passes = TIME_SHARE * samples_per_process * PASSES_PER_SAMPLE
+        passes = TIME_SHARE * samples_per_process * settings.passes_per_sample
         teacher = settings.draw_steps * (2 if settings.usual_guidance > 1 else 1)
         once = teacher + 2 * sum(STEPS)  # the reference, and the final comparison
         self.count = count or max(MIN_SAMPLES, min(MAX_SAMPLES, int(passes / 2 / once)))
@@ -43,6 +42,12 @@ class Allowance:
         each = self.count * STEPS[0] + sheet * (len(STEPS) + 1)
         self.final_passes = self.count * 2 * sum(STEPS) + sheet * 2 * len(STEPS)
         self.rounds = max(0, min(MAX_ROUNDS, int((passes - self.count * once) / each)))
+
+
+def _spread(latents: Tensor) -> float:
+    """The mean distance between the two seeds of each prompt."""
+    differences = latents[1::2] - latents[:-1:2]
+    return differences.nan_to_num(0, 0, 0).flatten(1).norm(dim=1).mean().item()
 
 
 class Validator:
@@ -59,9 +64,9 @@ class Validator:
         self.student = networks.student
         # Training takes its examples from the front of this order.
         order = permutation(len(dataset.examples), settings.seed, epoch=0)[::-1]
-        self.prompts = [
-            dataset.examples[order[i % len(order)]].text() for i in range(allowance.count)
-        ]
+        seeds_each = 2 if settings.can_collapse else 1
+        chosen = (order[i // seeds_each % len(order)] for i in range(allowance.count))
+        self.prompts = [dataset.examples[index].text() for index in chosen]
         self.chunks = chunks(allowance.count, settings.resolution)
         self.conditions = [
             {
@@ -71,15 +76,14 @@ class Validator:
             for chunk in self.chunks
         ]
 
-    def run(self, final: bool) -> tuple[float, Comparison]:
-        """Return the 4-step student's distance to the teacher's samples, and all rows."""
+    def run(self, final: bool) -> tuple[dict[str, float], Comparison]:
+        """Return the figures to log, and all rows."""
         results = [self._reference]
         for steps in STEPS:
             if final:
                 results.append(self._few_steps("undistilled", self.networks.teacher, steps, True))
-            results.append(
-                self._few_steps("student", self.student, steps, final or steps == STEPS[0])
-            )
+            scored = final or steps == STEPS[0] or (self.settings.can_collapse and steps == 1)
+            results.append(self._few_steps("student", self.student, steps, scored))
         results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
         autoencoder = Autoencoder(self.student.family, self.device, self.student.dtype)
         for row, latents in results:
@@ -93,7 +97,11 @@ class Validator:
             timing=f"U-Net only, per image in a batch, on {device_name(self.device)}",
             guidance_scale=self._guidance_scale(),
         )
-        return rows[-1].scores[QUALITY], comparison
+        scores = {QUALITY: rows[-1].scores[QUALITY]}
+        if self.settings.can_collapse:
+            students = (x for row, x in results if row.role == "student" and row.scores)
+            scores[DIVERSITY] = min(map(_spread, students)) / _spread(self._reference[1])
+        return scores, comparison
 
     def _guidance_scale(self) -> float | None:
         if not self.student.family.reads_text:

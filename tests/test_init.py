@@ -1,0 +1,71 @@
+"""--init: a run starts as the very student that it was given."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import PROMPTS, build, seeded
+
+from lcm_toolkit import ToolkitError, load, train
+from lcm_toolkit.files import read_json
+from lcm_toolkit.models.denoiser import guidance_features
+from lcm_toolkit.models.source import LORA_FILE
+
+
+@pytest.mark.parametrize(
+    ("made_by", "family", "name", "changes", "rank"),
+    [
+        ("lcm-lora", "sd", "add", {}, 16),
+        ("lcm-lora", "sdxl", "dmd2", {"lora_rank": 4, "lora_alpha": 1}, 4),
+        ("lcm-lora", "sd", "lcm", {}, 0),
+        ("lcm-lora", "pixel", "add", {}, 0),
+        ("lcm", "sd", "dmd2", {}, 0),
+        ("lcm", "sdxl", "lcm", {}, 0),
+    ],
+)
+def test_the_student_starts_as_the_one_given(
+    students, quick_for, tmp_path, made_by, family, name, changes, rank
+):
+    earlier = students(made_by, family)
+    method, encoder = build(name, **quick_for(name, tmp_path, family, init=earlier, **changes))
+    assert method.settings.lora_rank == rank
+    noisy = torch.randn(2, *encoder.family.latent_shape(encoder.resolution), generator=seeded())
+    timesteps, guidance = torch.tensor([759, 259]), torch.full((2,), 3.0)
+    condition, unet = encoder.condition(PROMPTS[:2]), load(earlier).unet
+    arguments = encoder.family.unet_arguments(condition)
+    if made_by == "lcm":
+        arguments["timestep_cond"] = guidance_features(guidance)
+    with torch.no_grad():
+        expected = unet(noisy, timesteps, **arguments).sample
+        found = method.networks.student(noisy, timesteps, condition, guidance).noise
+        taught = method.networks.teacher(noisy, timesteps, condition).noise
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+    assert (taught - expected).abs().max() > 0.01
+
+
+def test_a_run_takes_the_loras_rank_and_resumes_without_it(quick, tmp_path):
+    wide = train("lcm-lora", **quick(tmp_path / "wide", lora_rank=20, max_steps=1))
+    settings = quick(tmp_path / "next", init=wide / LORA_FILE, max_steps=1)
+    train("dmd2", **settings)
+    shutil.rmtree(wide)
+    record = read_json(train("dmd2", **settings | {"max_steps": 2}) / "run.json")
+    assert (record["settings"]["lora_rank"], record["finished"]) == (20, True)
+
+
+def test_what_cannot_be_a_start_says_why(students, quick, tmp_path):
+    lora = students("lcm-lora", "sd")
+    styled = load_file(lora / LORA_FILE) | {"lora_te_x.lora_down.weight": torch.ones(1, 1)}
+    save_file(styled, tmp_path / "styled.safetensors")
+    (tmp_path / "notes.txt").write_text("not weights")
+    for changes, message in [
+        ({"init": lora, "lora_rank": 2}, "--lora-rank of 4 or more"),
+        ({"init": students("lcm", "sd"), "lora_rank": 4}, "whole student"),
+        ({"init": students("lcm", "sdxl")}, "not shaped like the teacher's"),
+        ({"init": students("lcm-lora", "sdxl")}, "does not fit this teacher"),
+        ({"init": lora, "family": "pixel"}, "not a diffusers folder"),
+        ({"init": tmp_path / "styled.safetensors"}, "changes the text encoder"),
+        ({"init": tmp_path / "notes.txt"}, "not a LoRA"),
+    ]:
+        with pytest.raises(ToolkitError, match=message):
+            train("dmd2", **quick(tmp_path / "run", **changes))
