@@ -4,18 +4,22 @@
 
 DINOv2's 384 features have a noise floor that hides most of the gap on so simple a teacher. This
 trains a small classifier of subject and ground on the real pictures, and takes the Fréchet distance
-between its 64 features at 1,000 samples. It needs Debian's fonts-noto-color-emoji.
+between its 64 features at 1,000 samples. The real pictures pass through the VAE. Diversity is the
+distance between two seeds of one prompt, beside the teacher's. It needs Debian's
+fonts-noto-color-emoji.
 """
 
-import sys
+import argparse
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import DEVICE, print_table
 from benchmarks.random_models import MODELS
-from lcm_toolkit.data.images import to_pixels
+from lcm_toolkit.data.images import to_images, to_pixels
 from lcm_toolkit.data.sources import default_prompts, read_prompts
+from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE, lcm_scheduler
 from lcm_toolkit.evaluation.contenders import (
     Contender,
     Trial,
@@ -23,10 +27,14 @@ from lcm_toolkit.evaluation.contenders import (
     teacher_contenders,
 )
 from lcm_toolkit.evaluation.distances import frechet_distance
-from lcm_toolkit.inference.loading import locate
+from lcm_toolkit.evaluation.results import Row
+from lcm_toolkit.evaluation.sheets import COLUMNS, contact_sheet
+from lcm_toolkit.inference.loading import Located, locate
+from lcm_toolkit.models.autoencoder import Autoencoder
 from scripts.emoji_pictures import GROUNDS, RESOLUTION, EmojiPictures
 
 SAMPLES, TRAINING_STEPS = 1000, 600
+REFERENCES = ("teacher", "real")
 
 
 def classifier_features() -> nn.Module:
@@ -56,34 +64,75 @@ def classifier_features() -> nn.Module:
     return trunk.eval()
 
 
-def main() -> None:
-    trunk, students = classifier_features(), [locate(name) for name in sys.argv[1:]]
-    teacher, guidance = students[0].family, students[0].manifest["sampling"]["guidance_scale"]
-    trial = Trial(read_prompts(default_prompts(teacher.source)), SAMPLES, RESOLUTION, seed=0)
+class Judge:
+    """The features of the teacher's samples and of real pictures are kept between runs."""
+
+    def __init__(self, student: Located) -> None:
+        self.trunk, self.family = classifier_features(), student.family
+        self.guidance = student.manifest["sampling"]["guidance_scale"]
+        self.trial = Trial(
+            read_prompts(default_prompts(self.family.source)), SAMPLES, RESOLUTION, 0
+        )
+        saved = MODELS / f"emoji-features-{self.family.digest()[:16]}-{self.guidance:g}.pt"
+        if not saved.exists():
+            torch.save(self._fixed_features(), saved)
+        self.fixed = torch.load(saved, weights_only=True)
 
     @torch.no_grad()
-    def features(contender: Contender, as_reference: bool = False) -> Tensor:
-        batches = (contender.draw(trial, numbers, as_reference) for numbers in trial.batches())
-        return torch.cat([trunk(torch.stack(list(map(to_pixels, batch)))) for batch in batches])
+    def features(self, contender: Contender, as_reference: bool = False) -> tuple[Tensor, Tensor]:
+        """Also return the first pictures."""
+        batches = [contender.draw(self.trial, x, as_reference) for x in self.trial.batches()]
+        pixels = [torch.stack(list(map(to_pixels, batch))) for batch in batches]
+        return torch.cat(list(map(self.trunk, pixels))), pixels[0][:COLUMNS].clone()
 
-    rows = {
-        name: student_contenders(student, name, "student", guidance, DEVICE)
-        for name, student in zip(sys.argv[1:], students, strict=True)
-    }
-    full, *others = teacher_contenders(
-        teacher, rows[sys.argv[1]][0].scheduler, guidance, 25, DEVICE
+    @torch.no_grad()
+    def _fixed_features(self) -> dict:
+        scheduler = lcm_scheduler(self.family.schedule, len(self.family.schedule) // LCM_GRID_SIZE)
+        full, *others = teacher_contenders(self.family, scheduler, self.guidance, 25, DEVICE)
+        vae = Autoencoder(self.family, DEVICE)
+        real = vae.decode(vae.encode(EmojiPictures().draw(SAMPLES)[0])[0]).clamp(-1, 1).cpu()
+        return {
+            "teacher": self.features(full, as_reference=True),
+            "real": (self.trunk(real), real[:COLUMNS].clone()),
+            **{(x.row.name, x.row.steps): self.features(x) for x in (full, *others)},
+        }
+
+    def scores(self, features: Tensor) -> list[str]:
+        def spread(rows: Tensor) -> Tensor:
+            period = len(self.trial.prompts)
+            return (rows[period:] - rows[:-period]).norm(dim=1).mean()
+
+        distances = (frechet_distance(features, self.fixed[name][0]) for name in REFERENCES)
+        diversity = spread(features) / spread(self.fixed["teacher"][0])
+        return [*(f"{distance:.1f}" for distance in distances), f"{diversity:.0%}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    reference = features(full, as_reference=True)
-    rows = {"Undistilled": [c for c in others if c.row.role == "undistilled"], **rows}
-    table = [["", "1 step", "2 steps", "4 steps"]]
-    for name, contenders in rows.items():
-        table.append(
-            [name, *(f"{frechet_distance(features(c), reference):.1f}" for c in contenders)]
-        )
-    floor = frechet_distance(features(full), reference)
-    print_table(
-        f"Fréchet distance to the teacher at guidance {guidance:g} (floor {floor:.1f})", table
-    )
+    parser.add_argument("students", nargs="+", type=Path)
+    parser.add_argument("--steps", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--sheet", type=Path, help="where to save each row's first pictures")
+    options = parser.parse_args()
+    judge = Judge(locate(options.students[0]))
+    rows = {label: found for label, found in judge.fixed.items() if label not in REFERENCES}
+    for path in options.students:
+        for contender in student_contenders(
+            locate(path), path.name, "student", judge.guidance, DEVICE
+        ):
+            if contender.row.steps in options.steps:
+                rows[path.name, contender.row.steps] = judge.features(contender)
+    table = [[*map(str, label), *judge.scores(features)] for label, (features, _) in rows.items()]
+    heading = ["", "Steps", "To the teacher", "To real pictures", "Diversity"]
+    print_table(f"Fréchet distance, at guidance {judge.guidance:g}", [heading, *table])
+    if options.sheet:
+        shown = [
+            Row(name, "other", steps, steps, pictures=to_images(pixels))
+            for (name, steps), (_, pixels) in rows.items()
+            if name != "DPM-Solver++"
+        ]
+        contact_sheet(shown, list(map(judge.trial.prompt, range(COLUMNS)))).save(options.sheet)
 
 
 if __name__ == "__main__":

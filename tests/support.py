@@ -87,9 +87,9 @@ def picture(pipeline, *arguments, seed=0, **options):
 
 
 @contextmanager
-def waits_for_device():
+def waits_for_device(also=()):
     """Collect the operations that would make the host wait for a GPU."""
-    waiting, seen = {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"}, set()
+    waiting, seen = {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal", *also}, set()
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

@@ -138,7 +138,13 @@ def test_backward_simulation_is_sampling(quick_for, tmp_path):
     visited = [999, 759, 499, 259]
     expected = jump_and_renoise(student, method.networks.schedule, noises.transpose(0, 1), visited)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
-    assert {method.turns(step)[0].variant for step in range(4)} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("share", "counts"), [(0.25, [3, 3, 3, 3]), (0.5, [6, 2, 2, 2])])
+def test_dmd2_rotates_through_the_sampling_steps(share, counts):
+    method = on_gaussians(DistributionMatching, one_step_share=share, critic_steps=5)
+    for turns in zip(*map(method.turns, range(12)), strict=True):
+        assert [sum(turn.variant == visit for turn in turns) for visit in range(4)] == counts
 
 
 def test_spectral_norm_tends_to_one():

@@ -52,7 +52,9 @@ def assert_agree(ours, plain, shapes, dtype, differentiable=None):
     ("shape", "groups", "shift"),
     [((2, 80, 9, 15), 8, (2, 80)), ((3, 6, 1, 2), 2, (6,)), ((1, 4, 50, 50), 2, (1, 4))],
 )
-def test_group_norm(shape, groups, shift, silu, dtype):
+def test_group_norm(monkeypatch, shape, groups, shift, silu, dtype):
+    monkeypatch.setattr(fused_ops, "PROGRAMS", 1024 if silu else 3)  # many splits, or long ones
+
     def plain(images, shift, weight, bias):
         normal = functional.group_norm(images + shift[..., None, None], groups, weight, bias, 1e-5)
         return functional.silu(normal) if silu else normal
@@ -61,6 +63,17 @@ def test_group_norm(shape, groups, shift, silu, dtype):
         return fused_ops.GroupNorm.apply(*tensors, groups, 1e-5, silu)
 
     assert_agree(ours, plain, [shape, shift, shape[1:2], shape[1:2]], dtype)
+
+
+@pytest.mark.cuda
+def test_group_norm_of_a_4096_px_picture():
+    images = torch.randn(1, 4, 4096, 4096, device=DEVICE) + 3
+    weight, bias = torch.randn(2, 4, device=DEVICE)
+    found = fused_ops.GroupNorm.apply(images, None, weight, bias, 2, 1e-5, False)
+    assert (
+        error(found, functional.group_norm(images.double(), 2, weight.double(), bias.double()))
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -90,8 +90,8 @@ class AdversarialDiffusion(Adversarial):
 
     def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss:
         settings, networks, shape = self.settings, self.networks, clean.shape[1:]
-        start, noise = self._timesteps[random.integers(len(self.visited))], random.normal(shape)
-        from_noise = start == self.visited[0]
+        from_noise, noise = random.uniform(0, 1) < settings.one_step_share, random.normal(shape)
+        start = self._timesteps[~from_noise * (1 + random.integers(len(self.visited) - 1))]
         noisy = torch.where(
             per_sample(from_noise), noise, networks.schedule.mix(clean, noise, start)
         )

@@ -23,6 +23,7 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "learning_rate_decay": ("linear", "linear", "constant"),
         "warmup_steps":        (10,       10,       0),
         "skip_steps":          (200,      100,      20),
+        "one_step_share":      (0.5,      0.5,      0.25),
         "draw_steps":          (10,       10,       12),
     },
     "lora": {
@@ -56,13 +57,13 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "learning_rate":        (1e-4,     2e-5,     1e-6),
     },
     "dmd2": {
-        "guidance":             ([3.0],    [3.0],    [8.0]),
+        "guidance":             ([1.5],    [1.5],    [8.0]),
         "ema_decay":            (0.0,      0.0,      0.0),
         "critic_steps":         (2,        2,        5),
         "adversarial_weight":   (5e-3,     5e-3,     5e-3),
     },
     "dmd2 lora": {
-        "learning_rate":        (5e-4,     1e-4,     5e-5),
+        "learning_rate":        (2e-4,     1e-4,     5e-5),
         "critic_learning_rate": (2e-3,     3e-4,     5e-5),
     },
     "dmd2 full": {

@@ -65,9 +65,13 @@ class DistributionMatching(Adversarial):
     def turns(self, step: int) -> list[Turn]:
         """A turn's variant is the sampling step that it trains. They come in rotation."""
         return [
-            Turn(("critic",) if turn else ("student", "critic"), (step + turn) % len(self.visited))
+            Turn(("critic",) if turn else ("student", "critic"), self._visit(step + turn))
             for turn in range(self.settings.critic_steps)
         ]
+
+    def _visit(self, place: int) -> int:
+        firsts, then = (int(x * self.settings.one_step_share) for x in (place, place + 1))
+        return 0 if then > firsts else 1 + (place - firsts) % (len(self.visited) - 1)
 
     def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss:
         with torch.set_grad_enabled("student" in turn.players):

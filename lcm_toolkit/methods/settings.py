@@ -77,6 +77,8 @@ class AdversarialSettings(MethodSettings):
 
     timesteps: Literal["lcm", "paper"] = "lcm"
     """The student's four: those that LCMScheduler visits, or the paper's 999, 749, 499 and 249."""
+    one_step_share: Annotated[float, Field(gt=0, le=1)] = BY_MODEL
+    """Share of training that starts from pure noise. The other three timesteps split the rest."""
     critic_learning_rate: PositiveFloat = BY_MODEL
     """Peak learning rate of the discriminator or critic."""
     adversarial_weight: NonNegativeFloat = BY_MODEL

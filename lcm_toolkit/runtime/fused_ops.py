@@ -22,18 +22,19 @@ def _sizes(images: Tensor) -> tuple[int, int]:
     return images.shape[2] * images.shape[3], images.shape[1]
 
 
-def _tiles(images: Tensor) -> tuple[int, int, int]:
+def _tiles(images: Tensor, rows_each: int = TILE) -> tuple[int, int]:
+    """All of a sample's tiles go on a grid's first axis, since the others end at 65,535."""
     rows, channels = _sizes(images)
-    return cdiv(channels, TILE), cdiv(rows, TILE), len(images)
+    return cdiv(channels, TILE) * cdiv(rows, rows_each), len(images)
 
 
 def _channel_sums(images: Tensor, gradient: Tensor | None, table: Tensor, silu: bool) -> Tensor:
-    across, down, count = _tiles(images)
-    tiles_each = cdiv(down, min(MAX_SPLITS, cdiv(PROGRAMS, across * count)))
-    splits, backward = cdiv(down, tiles_each), gradient is not None
-    sums = table.new_empty(count, splits, 2, images.shape[1])
-    kernels.channel_sums[across, splits, count](
-        images, gradient, table, sums, *_sizes(images), tiles_each * TILE, backward, silu
+    (rows, channels), count = _sizes(images), len(images)
+    most_splits = min(MAX_SPLITS, cdiv(PROGRAMS, cdiv(channels, TILE) * count))
+    rows_each = TILE * cdiv(rows, TILE * most_splits)
+    sums = table.new_empty(count, cdiv(rows, rows_each), 2, channels)
+    kernels.channel_sums[_tiles(images, rows_each)](
+        images, gradient, table, sums, rows, channels, rows_each, gradient is not None, silu
     )
     return sums
 

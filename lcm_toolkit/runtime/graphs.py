@@ -1,8 +1,9 @@
 """Compilation by region, and CUDA graphs: the two ways to stop paying for Python and launches."""
 
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,15 @@ def room_for_regions() -> AbstractContextManager:
 def recomputed(function: Callable, *arguments: Any) -> Any:
     """Gradient checkpointing for code that draws no random numbers, which a graph can hold."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    gc.collect()  # an older graph that was collected during the capture would spoil it
+    # A failed capture leaves its own stream current, which the first context undoes.
+    own_stream = torch.cuda.stream(torch.cuda.current_stream())
+    with own_stream, torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        yield
 
 
 class Recording(NamedTuple):
@@ -94,6 +104,6 @@ class Replayed:
         # Graphs run one at a time and their outputs are copied at once, so they can share memory.
         pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
+        with capturing(graph, pool):
             output = call()
         return graph, output

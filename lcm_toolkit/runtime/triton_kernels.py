@@ -22,18 +22,25 @@ SPLITS_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
-def _tile(first_row, rows, channels):
+def _place(channels):
+    """This program's number down the rows, and its columns. A grid's second axis is the sample."""
+    across = tl.cdiv(channels, TILE)
+    return tl.program_id(0) // across, tl.program_id(0) % across * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def _tile(rows, channels, split_rows, offset):
     """Where this program's tile is, and which of it lies inside the sample."""
-    row, column = first_row + tl.arange(0, TILE), tl.program_id(0) * TILE + tl.arange(0, TILE)
-    start = tl.program_id(2).to(tl.int64) * rows * channels
-    inside = (row[:, None] < rows) & (column[None, :] < channels)
-    return start + row[:, None].to(tl.int64) * channels + column[None, :], inside
+    down, column = _place(channels)
+    row = down * split_rows + offset + tl.arange(0, TILE)
+    start = (tl.program_id(1).to(tl.int64) * rows + row[:, None]) * channels
+    return start + column[None, :], (row[:, None] < rows) & (column[None, :] < channels)
 
 
 @triton.jit
 def _per_channel(table, row, channels):
-    column = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    at = (tl.program_id(2) * TABLE_ROWS + row) * channels + column
+    _, column = _place(channels)
+    at = (tl.program_id(1) * TABLE_ROWS + row) * channels + column
     return tl.load(table + at, column < channels, 0.0)[None, :]
 
 
@@ -52,7 +59,7 @@ def channel_sums(
     """Over one split of the rows: the sums of x and x * x or, going backward, of dz and dz * x."""
     plain, weighted = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
     for offset in range(0, split_rows, TILE):
-        at, inside = _tile(tl.program_id(1) * split_rows + offset, rows, channels)
+        at, inside = _tile(rows, channels, split_rows, offset)
         x = tl.load(inputs + at, inside, 0.0).to(tl.float32)
         summed = x
         if BACKWARD:
@@ -61,8 +68,8 @@ def channel_sums(
                 summed = _before_silu(summed, x, table, channels)
         plain += summed
         weighted += summed * x
-    column = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    out = sums + (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * 2 * channels + column
+    split, column = _place(channels)
+    out = sums + (tl.program_id(1) * tl.cdiv(rows, split_rows) + split) * 2 * channels + column
     tl.store(out, tl.sum(plain, 0), column < channels)
     tl.store(out + channels, tl.sum(weighted, 0), column < channels)
 
@@ -126,7 +133,7 @@ def group_gradients(sums, table, results, rows, channels, splits, width, WIDTH: 
 
 @triton.jit(do_not_specialize=["rows"])
 def group_norm(inputs, table, outputs, rows, channels, SILU: tl.constexpr):
-    at, inside = _tile(tl.program_id(1) * TILE, rows, channels)
+    at, inside = _tile(rows, channels, TILE, 0)
     x = tl.load(inputs + at, inside, 0.0).to(tl.float32)
     z = x * _per_channel(table, SCALE, channels) + _per_channel(table, OFFSET, channels)
     if SILU:
@@ -138,7 +145,7 @@ def group_norm(inputs, table, outputs, rows, channels, SILU: tl.constexpr):
 def group_norm_backward(
     inputs, gradients, table, results, outputs, rows, channels, SILU: tl.constexpr
 ):
-    at, inside = _tile(tl.program_id(1) * TILE, rows, channels)
+    at, inside = _tile(rows, channels, TILE, 0)
     x = tl.load(inputs + at, inside, 0.0).to(tl.float32)
     dz = tl.load(gradients + at, inside, 0.0).to(tl.float32)
     if SILU:
@@ -149,8 +156,8 @@ def group_norm_backward(
 
 @triton.jit(do_not_specialize=["rows"])
 def biased_sum(first, second, bias, outputs, rows, channels):
-    at, inside = _tile(tl.program_id(1) * TILE, rows, channels)
-    column = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    at, inside = _tile(rows, channels, TILE, 0)
+    _, column = _place(channels)
     total = tl.load(first + at, inside, 0.0).to(tl.float32) + tl.load(second + at, inside, 0.0)
     tl.store(outputs + at, total + tl.load(bias + column, column < channels, 0.0)[None, :], inside)
 

@@ -5,7 +5,6 @@ are also how one set of frozen weights serves as teacher, student and critic wit
 """
 
 import copy
-import subprocess
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -36,7 +35,7 @@ def can_fuse(device: torch.device) -> bool:
 
         with torch.cuda.device(device):
             GatedGelu.apply(torch.ones(1, 2, device=device))
-    except (ImportError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
+    except Exception as error:  # its compilers and its driver share no error
         say(f"Triton cannot run here ({first_line(error)}); going on with torch's slower kernels.")
         return False
     return True

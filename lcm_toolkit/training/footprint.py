@@ -58,11 +58,11 @@ class Footprint:
         stored = trained * (4 + moments + (4 if settings.ema_decay else 0))
         held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
         latent = math.prod(family.latent_shape(settings.resolution))
-        # Autocast keeps half-precision copies of trainable weights and some fp32 activations.
+        # Autocast keeps half-precision copies of trainable weights.
         half = dtype != torch.float32
         return cls(
             weights=frozen * dtype.itemsize + held + trained * 2 * half + fixed,
-            activations=activations * (3 if half else 4),
+            activations=activations * dtype.itemsize,
             checkpoint=stored,
             export=export,
             cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,

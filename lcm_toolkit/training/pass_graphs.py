@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lcm_toolkit.console import say
 from lcm_toolkit.diffusion.randomness import Draws, Predrawn, Randomness, Recipe
+from lcm_toolkit.errors import first_line
 from lcm_toolkit.methods.base import Turn
 from lcm_toolkit.models.families import Condition
+from lcm_toolkit.runtime.graphs import capturing
 
 Figures = dict[str, Tensor]
 Pass = Callable[[Tensor, Condition, Draws, Turn], Figures]
-MAX_GRAPHS = 64
+GRAPHED_DEVICES, MAX_GRAPHS = ("cuda",), 64
 
 
 class Recording(NamedTuple):
-    graph: Any
     inputs: list[Tensor]
+    graph: Any
     figures: Figures
 
 
@@ -46,10 +49,18 @@ class PassGraphs:
         if kind not in self._recordings:
             inputs, first_draw = [x.clone() for x in given], 1 + len(condition)
             own_condition = dict(zip(condition, inputs[1:first_draw], strict=True))
-            graph, figures = self._record(
-                lambda: self.run(inputs[0], own_condition, Predrawn(inputs[first_draw:]), turn)
-            )
-            self._recordings[kind] = Recording(graph, inputs, figures)
+
+            def run() -> Figures:
+                return self.run(inputs[0], own_condition, Predrawn(inputs[first_draw:]), turn)
+
+            try:
+                self._recordings[kind] = Recording(inputs, *self._record(run))
+            except RuntimeError as error:  # recording runs nothing, so no gradient has been added
+                say(f"Cannot record a CUDA graph ({first_line(error)}); going on more slowly.")
+                self.limit = 0
+            if not self.limit:  # only now is the failed attempt's memory free
+                self.release()
+                return run()
         recording = self._recordings[kind]
         for own, new in zip(recording.inputs, given, strict=True):
             own.copy_(new)
@@ -60,7 +71,7 @@ class PassGraphs:
         # Graphs run one at a time and their figures are copied at once, so they can share memory.
         pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with capturing(graph, pool):
             return graph, run()
 
     def release(self) -> bool:

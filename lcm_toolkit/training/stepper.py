@@ -15,7 +15,7 @@ from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training.checkpoints import Checkpoints, State
 from lcm_toolkit.training.footprint import Layout
 from lcm_toolkit.training.optimiser import OPTIMISERS
-from lcm_toolkit.training.pass_graphs import MAX_GRAPHS, Figures, PassGraphs
+from lcm_toolkit.training.pass_graphs import GRAPHED_DEVICES, MAX_GRAPHS, Figures, PassGraphs
 
 
 def _named(player: str, thing: str) -> str:
@@ -36,7 +36,7 @@ class Stepper:
             player: OPTIMISERS[self.settings.optimizer](weights, self.settings, player, self.scaler)
             for player, weights in method.players.items()
         }
-        graphed = team.device.type == "cuda" and not self.settings.fsdp
+        graphed = team.device.type in GRAPHED_DEVICES and not self.settings.fsdp
         self.graphs = PassGraphs(self._pass, MAX_GRAPHS if graphed else 0)
         for optimiser in self.optimisers.values():
             if (graphed or team.size > 1) and not optimiser.sharded:
@@ -113,8 +113,6 @@ class Stepper:
             self.checkpointing = True
             self.method.checkpoint_gradients()
             say("Out of memory; going on with gradient checkpointing.")
-        elif self.graphs.limit:
-            self.graphs.limit = 0
         else:
             raise ToolkitError(
                 f"The device ran out of memory at {self.device_batch_size} samples per pass; "

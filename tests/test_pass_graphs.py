@@ -1,0 +1,57 @@
+"""Training by replay, with a stand-in for CUDA graphs. test_cuda.py has the real ones."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from PIL import Image
+from support import assert_same_weights, waits_for_device
+
+from lcm_toolkit import train
+from lcm_toolkit.methods.settings import METHODS
+from lcm_toolkit.training.pass_graphs import PassGraphs
+
+
+@pytest.fixture
+def two_shapes(images):
+    for number in range(2):
+        Image.open(images / f"{number}.png").resize((24, 48)).save(images / f"{number}.png")
+    for number in range(2, 6):
+        Image.open(images / f"{number}.png").resize((32, 32)).save(images / f"{number}.png")
+    return {"data": images, "resolution": 32, "batch_size": 3, "device_batch_size": 2}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_replays_give_the_same_bits_and_never_touch_the_host(
+    quick_for, two_shapes, tmp_path, monkeypatch, method
+):
+    settings, replays = quick_for(method, None, max_steps=6, **two_shapes), []
+    plain = train(method, **settings | {"output": tmp_path / "plain"})
+
+    def record(self, run):
+        """As a graph does: nothing runs now, and a replay reads the same input tensors again."""
+        figures = {}
+
+        def replay():
+            with waits_for_device(also={"lift_fresh"}) as waits:  # a tensor made on the host
+                figures.update(run())
+            replays.append(waits)
+
+        return SimpleNamespace(replay=replay), figures
+
+    monkeypatch.setattr(PassGraphs, "_record", record)
+    monkeypatch.setattr("lcm_toolkit.training.stepper.GRAPHED_DEVICES", ("cpu",))
+    assert_same_weights(plain, train(method, **settings | {"output": tmp_path / "replayed"}))
+    assert len(replays) >= 3 and not any(replays)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("not while capturing"), torch.OutOfMemoryError()])
+def test_a_failed_recording_costs_only_speed(quick, tmp_path, monkeypatch, error):
+    plain = train("lcm-lora", **quick(tmp_path / "plain"))
+
+    def record(self, run):
+        raise error
+
+    monkeypatch.setattr(PassGraphs, "_record", record)
+    monkeypatch.setattr("lcm_toolkit.training.stepper.GRAPHED_DEVICES", ("cpu",))
+    assert_same_weights(plain, train("lcm-lora", **quick(tmp_path / "failed")))
