@@ -47,16 +47,18 @@ def stock_pipeline(model: Path) -> Any:
     return pipe
 
 
-def with_diffusers_recipe(pipe: Any) -> Any:
-    """The "Accelerate inference" page of diffusers' docs, without its lossy quantisation."""
+def with_diffusers_recipe(pipe: Any, autotuned: bool) -> Any:
+    """The "Accelerate inference" page of diffusers' docs, without its lossy quantisation.
+
+    On a GPU its autotuning takes many minutes. Without that, the recipe keeps its CUDA graphs.
+    """
     config = torch._inductor.config
-    config.conv_1x1_as_mm = config.coordinate_descent_tuning = True
-    config.coordinate_descent_check_all_directions, config.epilogue_fusion = True, False
+    config.conv_1x1_as_mm, config.epilogue_fusion = True, False
+    config.coordinate_descent_tuning = config.coordinate_descent_check_all_directions = autotuned
     pipe.fuse_qkv_projections()
     for model in (pipe.unet, pipe.vae):
         model.to(memory_format=torch.channels_last)
-    # On a CPU, max-autotune only makes compiling far slower.
-    mode = "max-autotune" if DEVICE.type == "cuda" else None
+    mode = "max-autotune" if autotuned else "reduce-overhead" if DEVICE.type == "cuda" else None
     pipe.unet = torch.compile(pipe.unet, mode=mode, fullgraph=True, dynamic=False)
     pipe.vae.decode = torch.compile(pipe.vae.decode, mode=mode, fullgraph=True, dynamic=False)
     return pipe
@@ -75,10 +77,11 @@ def run(
     contender: str, model: Path, cases: list[tuple[int, int]], side: int, scratch: str
 ) -> Result:
     # Each compiles from nothing, except that "ours-again" finds what "ours" left.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/{contender.split('-')[0]}"
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[variable] = f"{scratch}/{contender.split('-')[0]}"
     pipe = stock_pipeline(model)
-    if contender == "compiled":
-        pipe = with_diffusers_recipe(pipe)
+    if contender in ("compiled", "autotuned"):
+        pipe = with_diffusers_recipe(pipe, contender == "autotuned")
     elif contender == "ours-tiny-decoder":
         AutoencoderTiny().save_pretrained(f"{scratch}/tiny")
         pipe = lcm_toolkit.optimize(pipe, tiny_decoder=f"{scratch}/tiny")
@@ -117,7 +120,9 @@ def main() -> None:
     parser.add_argument("--resolution", type=int)
     parser.add_argument("--steps", type=int, nargs="+", default=[4, 1])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--contenders", choices=CONTENDERS, nargs="+", default=CONTENDERS)
+    parser.add_argument(
+        "--contenders", choices=[*CONTENDERS, "autotuned"], nargs="+", default=CONTENDERS
+    )
     options = parser.parse_args()
     bundled = options.model == BUNDLED
     model = ModelSource(BUNDLED).folder if bundled else isolated(saved_model, options.model)

@@ -18,7 +18,7 @@ from lcm_toolkit.data import images as image_files
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder, Sample
-from lcm_toolkit.data.images import UnreadableImage, bucket, read_image, to_pixels
+from lcm_toolkit.data.images import UnreadableImage, bucket, read_image, read_levels, to_pixels
 from lcm_toolkit.data.sources import read_dataset
 from lcm_toolkit.diffusion.randomness import Randomness, Stream
 from lcm_toolkit.methods.lcm import LatentConsistency
@@ -141,7 +141,7 @@ def test_nothing_usable_is_an_error_that_does_not_spoil_the_folder(
 def test_only_what_the_run_uses_is_read(quick, images, tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(
-        "lcm_toolkit.data.encoding.read_image", lambda *a: read.append(a[0]) or read_image(*a)
+        "lcm_toolkit.data.encoding.read_levels", lambda *a: read.append(a[0]) or read_levels(*a)
     )
     small = {"data": images, "max_steps": 2, "batch_size": 2, "cache_dir": tmp_path / "cache"}
     train("lcm-lora", **quick(tmp_path / "run", **small))

@@ -131,6 +131,7 @@ def test_a_fused_vae_is_the_original(teachers):
     vae = AutoencoderKL.from_pretrained(teachers["sd"] / "vae").requires_grad_(False).to(DEVICE)
     before = copy.deepcopy(vae.state_dict())
     twin = Streamliner(torch.float32, fuse=True).twin(vae)
+    assert "ResnetBlock2D" not in {type(layer).__name__ for layer in twin.modules()}
     pixels = torch.randn(1, 3, 8, 8, generator=seeded()).to(DEVICE)
     assert error(twin(pixels).sample, vae(pixels).sample) < 1e-4
     torch.testing.assert_close(vae.state_dict(), before, rtol=0, atol=0)

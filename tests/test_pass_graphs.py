@@ -1,5 +1,6 @@
 """Training by replay, with a stand-in for CUDA graphs. test_cuda.py has the real ones."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 from support import assert_same_weights, waits_for_device
 
 from lcm_toolkit import train
+from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.training.pass_graphs import PassGraphs
 
@@ -25,7 +27,7 @@ def two_shapes(images):
 def test_replays_give_the_same_bits_and_never_touch_the_host(
     quick_for, two_shapes, tmp_path, monkeypatch, method
 ):
-    settings, replays = quick_for(method, None, max_steps=6, **two_shapes), []
+    settings, replays = quick_for(method, None, "sdxl", max_steps=4, **two_shapes), []
     plain = train(method, **settings | {"output": tmp_path / "plain"})
 
     def record(self, run):
@@ -39,10 +41,17 @@ def test_replays_give_the_same_bits_and_never_touch_the_host(
 
         return SimpleNamespace(replay=replay), figures
 
+    read, shuffler = Batches._read, random.Random(0)
+
+    def in_any_order(self, numbers):
+        entries = list(read(self, numbers).items())
+        return dict(shuffler.sample(entries, len(entries)))
+
+    monkeypatch.setattr(Batches, "_read", in_any_order)
     monkeypatch.setattr(PassGraphs, "_record", record)
     monkeypatch.setattr("lcm_toolkit.training.stepper.GRAPHED_DEVICES", ("cpu",))
     assert_same_weights(plain, train(method, **settings | {"output": tmp_path / "replayed"}))
-    assert len(replays) >= 3 and not any(replays)
+    assert len(replays) >= 2 and not any(replays)
 
 
 @pytest.mark.parametrize("error", [RuntimeError("not while capturing"), torch.OutOfMemoryError()])

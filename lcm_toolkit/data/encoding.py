@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lcm_toolkit.data.cache import Cache, cache_key
 from lcm_toolkit.data.examples import Example
-from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, read_image
+from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, levels_to_pixels, read_levels
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
 from lcm_toolkit.diffusion.samplers import solve_ode
 from lcm_toolkit.errors import ToolkitError, first_line
@@ -149,7 +149,7 @@ class Encoder:
         size = (self.resolution, self.bucket_step)
         with ThreadPoolExecutor(READER_THREADS) as pool:
             reads = {
-                key: pool.submit(read_image, x.image, *size)
+                key: pool.submit(read_levels, x.image, *size)
                 for key, x in examples.items()
                 if x.image
             }
@@ -166,9 +166,8 @@ class Encoder:
         for alike in shapes.values():
             names, images, framings = zip(*alike, strict=True)
             if any(key not in self.cache for key in names):
-                mean, spread = self._autoencoder.encode(
-                    torch.stack([x.to(self.device) for x in images])
-                )
+                pixels = levels_to_pixels(torch.stack(images).to(self.device))
+                mean, spread = self._autoencoder.encode(pixels)
                 frames = torch.tensor(framings, dtype=torch.float32)
                 self._store(list(names), {"mean": mean, "spread": spread, "framing": frames}, "VAE")
         return {index: faults[key] for index, key in keys.items() if key in faults}

@@ -34,6 +34,12 @@ def bucket(width: int, height: int, resolution: int, step: int) -> tuple[int, in
 
 def read_image(file: Readable, resolution: int, bucket_step: int = 0) -> tuple[Tensor, Framing]:
     """Return the centre crop as pixels in [-1, 1], and where it came from."""
+    levels, framing = read_levels(file, resolution, bucket_step)
+    return levels_to_pixels(levels), framing
+
+
+def read_levels(file: Readable, resolution: int, bucket_step: int) -> tuple[Tensor, Framing]:
+    """The same as bytes, which are quicker to move to a GPU."""
     try:
         with Image.open(io.BytesIO(file.read_bytes())) as stored:
             if stored.width * stored.height > MAX_PIXELS:
@@ -49,7 +55,9 @@ def read_image(file: Readable, resolution: int, bucket_step: int = 0) -> tuple[T
     scale = max(width / image.width, height / image.height)
     top, left = round((image.height * scale - height) / 2), round((image.width * scale - width) / 2)
     crop = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
-    return to_pixels(crop), Framing(image.height, image.width, top, left, height, width)
+    return torch.from_numpy(np.array(crop)), Framing(
+        image.height, image.width, top, left, height, width
+    )
 
 
 def _rgb(image: Image.Image) -> Image.Image:
@@ -60,8 +68,12 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+def levels_to_pixels(levels: Tensor) -> Tensor:
+    return levels.movedim(-1, -3) / 127.5 - 1
+
+
 def to_pixels(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
+    return levels_to_pixels(torch.from_numpy(np.array(image)))
 
 
 def to_images(pixels: Tensor) -> list[Image.Image]:

@@ -11,10 +11,10 @@ CHOICES = 10
 SHIFT, CUTOUT = 1 / 8, 1 / 5
 
 
-def augmented(pixels: Tensor, side: int, choices: Tensor) -> Tensor:
+def augmented(pixels: Tensor, side: int, choices: Tensor, jitter: float = 1.0) -> Tensor:
     """Bring pictures in [-1, 1] to `side`, then change their colour, move them and cut a hole."""
     framing, colour, shift, hole = choices.split([3, 3, 2, 2], dim=1)
-    pixels = _recoloured(_framed(pixels, side, framing), colour)
+    pixels = _recoloured(_framed(pixels, side, framing), jitter * (colour - 0.5))
     pixels = _window(pixels, ((2 * shift - 1) * SHIFT * side).round(), side)
     places = torch.arange(side, device=pixels.device)
     rows, columns = ((places - hole[..., None] * side).abs() < CUTOUT * side / 2).unbind(1)
@@ -33,11 +33,11 @@ def _framed(pixels: Tensor, side: int, choices: Tensor) -> Tensor:
     )
 
 
-def _recoloured(pixels: Tensor, choices: Tensor) -> Tensor:
-    brightness, saturation, contrast = map(per_sample, choices.T)
-    pixels = pixels + brightness - 0.5
-    pixels = pixels.mean(1, keepdim=True).lerp(pixels, 2 * saturation)
-    return pixels.mean((1, 2, 3), keepdim=True).lerp(pixels, contrast + 0.5)
+def _recoloured(pixels: Tensor, changes: Tensor) -> Tensor:
+    brightness, saturation, contrast = map(per_sample, changes.T)
+    pixels = pixels + brightness
+    pixels = pixels.mean(1, keepdim=True).lerp(pixels, 1 + 2 * saturation)
+    return pixels.mean((1, 2, 3), keepdim=True).lerp(pixels, 1 + contrast)
 
 
 def _window(pixels: Tensor, corner: Tensor, side: int) -> Tensor:

@@ -57,7 +57,7 @@ def is_direct(pipe: Any, pipeline_class: type, arguments: dict[str, Any]) -> boo
 
 
 def call_directly(pipe: Any, sampler: Sampler, arguments: dict[str, Any]) -> Any:
-    call, device = _call(pipe, arguments), pipe.unet.device
+    call, device = _call(pipe, arguments), sampler.run.device
     conditions = _conditions(pipe, call, device)
     text = conditions["encoder_hidden_states"]
     pipe.scheduler.set_timesteps(call.num_inference_steps)

@@ -5,6 +5,7 @@ under fresh noise, says what they should have been. Both players learn from the 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,15 +96,20 @@ class AdversarialDiffusion(Adversarial):
         noisy = torch.where(
             per_sample(from_noise), noise, networks.schedule.mix(clean, noise, start)
         )
-        choices, side = random.uniform(0, 1, CHOICES), settings.discriminator_size
+        augment = partial(
+            augmented,
+            side=settings.discriminator_size,
+            choices=random.uniform(0, 1, CHOICES),
+            jitter=settings.colour_jitter,
+        )
         with torch.no_grad():
-            real, picture = self.dino(augmented(self.autoencoder.decode(clean), side, choices))
+            real, picture = self.dino(augment(self.autoencoder.decode(clean)))
         # From pure noise the student cannot know the real picture, so the heads are not told it.
         told = torch.cat([picture * ~from_noise[:, None], *self._text(condition)], dim=1)
 
         latents = networks.student(noisy, start, condition).clean
         pixels = self.autoencoder.decode(latents)
-        fake, _ = self.dino(augmented(pixels, side, choices))
+        fake, _ = self.dino(augment(pixels))
         student = -settings.adversarial_weight * judge(self.frozen_head, fake, told).mean(2).sum(1)
         figures = {}
         if settings.distillation_weight:

@@ -45,13 +45,14 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "guidance":             ([3.0],    [3.0],    [7.5]),
         "ema_decay":            (0.0,      0.0,      0.0),
         "critic_learning_rate": (2e-3,     2e-3,     2e-3),
-        "adversarial_weight":   (1.0,      1.0,      1.0),
+        "adversarial_weight":   (0.2,      1.0,      1.0),
+        "colour_jitter":        (0.2,      0.2,      1.0),
         "weighting":            ("exponential", "exponential", "nfsd"),
         "distil_in":            ("pixels", "pixels", "pixels"),
         "discriminator_size":   (56,       56,       224),
     },
     "add lora": {
-        "learning_rate":        (1e-3,     2e-4,     5e-5),
+        "learning_rate":        (3e-4,     2e-4,     5e-5),
     },
     "add full": {
         "learning_rate":        (1e-4,     2e-5,     1e-6),

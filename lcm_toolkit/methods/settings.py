@@ -112,6 +112,8 @@ class AddSettings(AdversarialSettings):
     """How that loss counts each noise level: exponential, sds or nfsd."""
     distil_in: Literal["pixels", "latents"] = BY_MODEL
     """Where that loss is taken: pixels or latents."""
+    colour_jitter: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
+    """Strength of the colour changes in the pictures that the heads see; 1 is DiffAugment's."""
     r1_weight: NonNegativeFloat = 1e-5
     """Weight of the penalty on the heads' slopes."""
     discriminator: Location = "facebook/dinov2-small"

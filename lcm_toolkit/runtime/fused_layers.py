@@ -98,7 +98,8 @@ class FusedNormAndSilu(nn.GroupNorm):
 
 
 def _is_plain_resnet(block: Any) -> bool:
-    usual = (block.time_embedding_norm, block.output_scale_factor) == ("default", 1)
+    adds_time = block.time_embedding_norm == "default" or block.time_emb_proj is None
+    usual = adds_time and block.output_scale_factor == 1
     unusual = block.upsample or block.downsample or block.skip_time_act
     known = all(type(conv) in (nn.Conv2d, LowRankConv) for conv in (block.conv1, block.conv2))
     shortcut = block.conv_shortcut is None or type(block.conv_shortcut) in (nn.Conv2d, OnPixels)

@@ -45,6 +45,7 @@ class PassGraphs:
             figures = self.run(clean, condition, random, turn)
             self._recipes[kind] = random.history
             return figures
+        condition = dict(sorted(condition.items()))  # the cache reads entries in any order
         given = [clean, *condition.values(), *map(random.draw, self._recipes[kind])]
         if kind not in self._recordings:
             inputs, first_draw = [x.clone() for x in given], 1 + len(condition)
