@@ -10,7 +10,9 @@ fonts-noto-color-emoji.
 """
 
 import argparse
+import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,11 +31,14 @@ from lcm_toolkit.evaluation.contenders import (
 from lcm_toolkit.evaluation.distances import frechet_distance
 from lcm_toolkit.evaluation.results import Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, contact_sheet
-from lcm_toolkit.inference.loading import Located, locate
+from lcm_toolkit.inference.loading import locate
 from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.models.families import family_of
+from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.settings import BUNDLED
 from scripts.emoji_pictures import GROUNDS, RESOLUTION, EmojiPictures
 
-SAMPLES, TRAINING_STEPS = 1000, 600
+SAMPLES, TRAINING_STEPS, KNOWN_PICTURES = 1000, 600, 8000
 REFERENCES = ("teacher", "real")
 
 
@@ -64,12 +69,22 @@ def classifier_features() -> nn.Module:
     return trunk.eval()
 
 
+class Scores(NamedTuple):
+    to_teacher: float
+    to_real: float
+    prompt_match: float
+    diversity: float
+
+    def as_text(self) -> list[str]:
+        return [*(f"{x:.1f}" for x in self[:2]), *(f"{x:.0%}" for x in self[2:])]
+
+
 class Judge:
     """The features of the teacher's samples and of real pictures are kept between runs."""
 
-    def __init__(self, student: Located) -> None:
-        self.trunk, self.family = classifier_features(), student.family
-        self.guidance = student.manifest["sampling"]["guidance_scale"]
+    def __init__(self, guidance: float) -> None:
+        self.trunk, self.guidance = classifier_features(), guidance
+        self.family = family_of(ModelSource(BUNDLED))
         self.trial = Trial(
             read_prompts(default_prompts(self.family.source)), SAMPLES, RESOLUTION, 0
         )
@@ -77,6 +92,7 @@ class Judge:
         if not saved.exists():
             torch.save(self._fixed_features(), saved)
         self.fixed = torch.load(saved, weights_only=True)
+        self._draw_known()
 
     @torch.no_grad()
     def features(self, contender: Contender, as_reference: bool = False) -> tuple[Tensor, Tensor]:
@@ -97,14 +113,27 @@ class Judge:
             **{(x.row.name, x.row.steps): self.features(x) for x in (full, *others)},
         }
 
-    def scores(self, features: Tensor) -> list[str]:
+    @torch.no_grad()
+    def _draw_known(self) -> None:
+        torch.manual_seed(0)
+        pictures, self._captions = EmojiPictures().draw(KNOWN_PICTURES)
+        self._known = torch.cat([self.trunk(part) for part in pictures.split(100)])
+
+    def _prompt_match(self, features: Tensor) -> float:
+        """The share of pictures whose prompt is true of the nearest real picture."""
+        nearest = torch.cdist(features, self._known).argmin(1).tolist()
+        return statistics.mean(
+            self.trial.prompt(i) in self._captions[j] for i, j in enumerate(nearest)
+        )
+
+    def scores(self, features: Tensor) -> Scores:
         def spread(rows: Tensor) -> Tensor:
             period = len(self.trial.prompts)
             return (rows[period:] - rows[:-period]).norm(dim=1).mean()
 
         distances = (frechet_distance(features, self.fixed[name][0]) for name in REFERENCES)
         diversity = spread(features) / spread(self.fixed["teacher"][0])
-        return [*(f"{distance:.1f}" for distance in distances), f"{diversity:.0%}"]
+        return Scores(*distances, self._prompt_match(features), diversity.item())
 
 
 def main() -> None:
@@ -113,9 +142,10 @@ def main() -> None:
     )
     parser.add_argument("students", nargs="+", type=Path)
     parser.add_argument("--steps", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--guidance", type=float, default=3.0, help="of the reference teacher")
     parser.add_argument("--sheet", type=Path, help="where to save each row's first pictures")
     options = parser.parse_args()
-    judge = Judge(locate(options.students[0]))
+    judge = Judge(options.guidance)
     rows = {label: found for label, found in judge.fixed.items() if label not in REFERENCES}
     for path in options.students:
         for contender in student_contenders(
@@ -123,8 +153,11 @@ def main() -> None:
         ):
             if contender.row.steps in options.steps:
                 rows[path.name, contender.row.steps] = judge.features(contender)
-    table = [[*map(str, label), *judge.scores(features)] for label, (features, _) in rows.items()]
-    heading = ["", "Steps", "To the teacher", "To real pictures", "Diversity"]
+    table = [
+        [*map(str, label), *judge.scores(features).as_text()]
+        for label, (features, _) in rows.items()
+    ]
+    heading = ["", "Steps", "To the teacher", "To real pictures", "Prompt match", "Diversity"]
     print_table(f"Fréchet distance, at guidance {judge.guidance:g}", [heading, *table])
     if options.sheet:
         shown = [

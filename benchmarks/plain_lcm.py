@@ -5,13 +5,17 @@ and one teacher pass per guidance branch. The training benchmark times it, and t
 use its loss as their oracle.
 """
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import LCMScheduler
+from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
 from peft import LoraConfig
 from torch import Tensor
+
+from benchmarks.harness import DEVICE
 
 LORA_TARGETS = (
     "to_q to_k to_v to_out.0 proj_in proj_out ff.net.0.proj ff.net.2 conv1 conv2 conv_shortcut "
@@ -77,3 +81,74 @@ def plain_loss(
         alpha, sigma = alpha_and_sigma(end)
         wanted = consistency(target, alpha * x0 + sigma * epsilon, end)
     return (((prediction - wanted) ** 2 + 0.001**2).sqrt() - 0.001).mean()
+
+
+class PlainTrainer:
+    """As the scripts are with --allow_tf32, and their teacher and VAE in the compute type.
+
+    The SD script's student is a second U-Net in fp32; the SDXL script switches adapters off.
+    """
+
+    def __init__(
+        self,
+        model: Path,
+        dtype: torch.dtype,
+        side: int,
+        rank: int,
+        rate: float = 1e-4,
+        guidance: float = 8.5,
+    ) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = True
+        self.dtype, self.side, self.w = dtype, side, guidance - 1
+        self.pipeline = DiffusionPipeline.from_pretrained(model, dtype=dtype).to(DEVICE)
+        self.teacher = self.student = self.pipeline.unet.requires_grad_(False)
+        if not hasattr(self.pipeline, "text_encoder_2"):
+            self.student = UNet2DConditionModel.from_pretrained(model / "unet", dtype=torch.float32)
+        add_lora(self.student.requires_grad_(False).to(DEVICE), rank, rank)
+        self.weights = [p for p in self.student.parameters() if p.requires_grad]
+        for weight in self.weights if dtype == torch.float16 else ():
+            weight.data = weight.data.float()
+        self.optimiser = torch.optim.AdamW(self.weights, lr=rate, weight_decay=0)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
+        self.scheduler = LCMScheduler.from_config(self.pipeline.scheduler.config)
+        self._unconditional: dict[int, dict] = {}
+
+    @contextmanager
+    def _as_teacher(self) -> Iterator[None]:
+        if self.teacher is self.student:
+            self.student.disable_adapters()
+        yield
+        if self.teacher is self.student:
+            self.student.enable_adapters()
+
+    def step(self, pixels: Tensor, prompts: list[str]) -> None:
+        vae, size = self.pipeline.vae, len(pixels)
+        framing = torch.tensor([[self.side, self.side, 0, 0, self.side, self.side]] * size).to(
+            DEVICE
+        )
+        if size not in self._unconditional:
+            self._unconditional[size] = unet_inputs(self.pipeline, [""] * size, framing, True)[1]
+        inputs = [*unet_inputs(self.pipeline, prompts, framing, False), self._unconditional[size]]
+        with torch.no_grad():
+            posterior = vae.encode(pixels.to(DEVICE, non_blocking=True).to(self.dtype)).latent_dist
+        latents = posterior.sample() * vae.config.scaling_factor
+        start = torch.randint(1, 51, (size,), device=DEVICE) * 20 - 1
+        w, noise = torch.full((size,), self.w, device=DEVICE), torch.randn_like(latents)
+        networks = (self.teacher, self.student, self.student)
+        with torch.autocast(DEVICE.type, self.dtype, enabled=self.dtype != torch.float32):
+            loss = plain_loss(
+                self.scheduler,
+                networks,
+                inputs,
+                latents,
+                noise,
+                start,
+                w,
+                as_teacher=self._as_teacher,
+            )
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimiser)
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()

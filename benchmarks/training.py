@@ -15,20 +15,18 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
+from diffusers import UNet2DConditionModel
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 import lcm_toolkit
 from benchmarks.harness import DEVICE, best_rate, isolated, peak_gibibytes, print_table
-from benchmarks.plain_lcm import add_lora, plain_loss, unet_inputs
+from benchmarks.plain_lcm import PlainTrainer
 from benchmarks.random_models import ARCHITECTURES, saved_model
 from lcm_toolkit.runtime.precision import DTYPES, synchronize, training_precision
 
@@ -55,79 +53,25 @@ def write_images(folder: Path, count: int, side: int) -> None:
         list(pool.map(write, range(count)))
 
 
-@contextmanager
-def adapters_off(unet: Any) -> Any:
-    unet.disable_adapters()
-    yield
-    unet.enable_adapters()
-
-
-class PlainTrainer:
-    """As the scripts are with --allow_tf32 and their teacher and VAE in half precision.
-
-    The SD script's student is a second U-Net in fp32; the SDXL script switches adapters off.
-    """
-
-    def __init__(self, model: Path, options: argparse.Namespace) -> None:
-        torch.backends.cuda.matmul.allow_tf32 = True
-        self.dtype, self.side = DTYPES[options.precision], options.resolution
-        self.pipeline = DiffusionPipeline.from_pretrained(model, dtype=self.dtype).to(DEVICE)
-        self.teacher = self.student = self.pipeline.unet.requires_grad_(False)
-        if "xl" not in options.model:
-            self.student = UNet2DConditionModel.from_pretrained(model / "unet", dtype=torch.float32)
-        add_lora(self.student.requires_grad_(False).to(DEVICE), RANK, RANK)
-        self.weights = [p for p in self.student.parameters() if p.requires_grad]
-        for weight in self.weights if self.dtype == torch.float16 else ():
-            weight.data = weight.data.float()
-        self.optimiser = torch.optim.AdamW(self.weights, lr=1e-4)
-        self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=self.dtype == torch.float16)
-        self.scheduler = LCMScheduler.from_config(self.pipeline.scheduler.config)
-
-    def samples_per_second(self, files: list[Path], size: int) -> float:
-        framing = torch.tensor([[self.side, self.side, 0, 0, self.side, self.side]] * size).to(
-            DEVICE
-        )
-        unconditional = unet_inputs(self.pipeline, [""] * size, framing, guided=True)[1]
-        seconds: list[float] = []
-        # The scripts read files in worker processes, so reading is not timed.
-        pixels = self.pipeline.image_processor.preprocess([Image.open(x) for x in files[:size]])
-        pixels = pixels.pin_memory() if ON_GPU else pixels
-        prompts = [file.with_suffix(".txt").read_text() for file in files[:size]]
-        while len(seconds) < 4 or sum(seconds[1:]) < 3:
-            started = time.perf_counter()
-            inputs = [*unet_inputs(self.pipeline, prompts, framing, guided=False), unconditional]
-            self._step(pixels.to(DEVICE, non_blocking=True).to(self.dtype), inputs)
-            synchronize(DEVICE)
-            seconds.append(time.perf_counter() - started)
-        return size / statistics.median(seconds[1:])
-
-    def _step(self, pixels: torch.Tensor, inputs: list[dict]) -> None:
-        vae, size = self.pipeline.vae, len(pixels)
-        with torch.no_grad():
-            latents = vae.encode(pixels).latent_dist.sample() * vae.config.scaling_factor
-        start = torch.randint(1, 51, (size,), device=DEVICE) * 20 - 1
-        w, noise = torch.full((size,), 7.5, device=DEVICE), torch.randn_like(latents)
-        shared = self.teacher is self.student
-        with torch.autocast(DEVICE.type, self.dtype, enabled=self.dtype != torch.float32):
-            loss = plain_loss(
-                self.scheduler,
-                (self.teacher, self.student, self.student),
-                *(inputs, latents, noise, start, w),
-                **({"as_teacher": partial(adapters_off, self.student)} if shared else {}),
-            )
-        self.scaler.scale(loss).backward()
-        self.scaler.unscale_(self.optimiser)
-        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
-        self.scaler.step(self.optimiser)
-        self.scaler.update()
-        self.optimiser.zero_grad()
+def plain_rate(trainer: PlainTrainer, files: list[Path]) -> float:
+    """The scripts read files in worker processes, so reading is not timed."""
+    pixels = trainer.pipeline.image_processor.preprocess([Image.open(file) for file in files])
+    pixels = pixels.pin_memory() if ON_GPU else pixels
+    prompts = [file.with_suffix(".txt").read_text() for file in files]
+    seconds: list[float] = []
+    while len(seconds) < 4 or sum(seconds[1:]) < 3:
+        started = time.perf_counter()
+        trainer.step(pixels, prompts)
+        synchronize(DEVICE)
+        seconds.append(time.perf_counter() - started)
+    return len(files) / statistics.median(seconds[1:])
 
 
 def run_plain(model: Path, data: Path, options: argparse.Namespace) -> list[Result]:
-    trainer, results = PlainTrainer(model, options), []
+    trainer, results = PlainTrainer(model, DTYPES[options.precision], options.resolution, RANK), []
     for size in sorted(options.baseline_batch_sizes):
         try:
-            rate = trainer.samples_per_second(sorted(data.glob("*.jpg")), size)
+            rate = plain_rate(trainer, sorted(data.glob("*.jpg"))[:size])
         except torch.OutOfMemoryError:
             break
         results.append(Result(f"diffusers + peft, batch {size}", rate, rate, peak_gibibytes()))

@@ -245,7 +245,7 @@ class EvaluateSettings(Settings):
     real: UserPath | None = None
     """Folder of real images to measure against, instead of the teacher's samples."""
     metrics: Annotated[list[Literal["dino", "clip", "fid", "resnet"]], Several] = ["dino", "clip"]
-    """Any of dino, clip, fid and resnet. Patch distance and latency are always measured."""
+    """Any of dino, clip, fid and resnet. Unless this is given, an ADD student also gets resnet."""
     clip_model: str = "hf-hub:laion/CLIP-ViT-B-32-laion2B-s34B-b79K"
     """The open_clip model for CLIP score: hf-hub:ID or local-dir:PATH."""
     guidance: Scale | None = None

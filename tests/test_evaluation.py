@@ -294,3 +294,18 @@ def test_the_page_opens_in_chromium_and_shows_prompts_as_text(student, scoring, 
     assert shown["drawn"] == 8 * len(result.rows) + 2  # and the latency and loss charts
     assert shown["fits"]
     assert "<b>" not in (student / "README.md").read_text()
+
+
+def test_an_add_student_is_not_judged_by_dino(students, scoring, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "lcm_toolkit.evaluation.evaluate.load_judges",
+        lambda wanted, *_: asked.append(wanted) or ([judges.Patches(CPU)], {}),
+    )
+    result = evaluate(students("add", "sd"), **scoring | {"metrics": None})
+    assert asked == [["dino", "clip", "resnet"]]
+    for row in result.rows:
+        row.scores |= {"dino_frechet": 1.0, "resnet_frechet": 2.0}
+    assert "DINOv2" in result.verdict()
+    result.trained_on_dino = True
+    assert "ResNet-50" in result.verdict() and "flatters" in result.footnote()

@@ -23,7 +23,7 @@ from lcm_toolkit.evaluation.contenders import (
     student_contenders,
     teacher_contenders,
 )
-from lcm_toolkit.evaluation.judges import Features, Judge, load_judges
+from lcm_toolkit.evaluation.judges import Dino, Features, Judge, load_judges
 from lcm_toolkit.evaluation.report import METRICS_FILE, REPORT_FILE, write_report
 from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
@@ -99,8 +99,13 @@ class Evaluation:
             self._prompts(), settings.samples, resolution, settings.seed, teacher.negative_prompt
         )
         self.cache = Cache(settings.cache_dir)
+        self.trained_on_dino = self.student.manifest.get("method") == "add"
+        adds_resnet = self.trained_on_dino and "metrics" not in settings.model_fields_set
         self.judges, self.missing = load_judges(
-            settings.metrics, settings.clip_model, self.teacher.reads_text, self.device
+            settings.metrics + ["resnet"] * adds_resnet,
+            settings.clip_model,
+            self.teacher.reads_text,
+            self.device,
         )
 
     def _prompts(self) -> list[str]:
@@ -133,6 +138,7 @@ class Evaluation:
             guidance_scale=(self.guidance if steered else 1.0) if self.teacher.reads_text else None,
             noise_floor=self._score(teachers[0][1], reference) if real else rows[0].scores,
             missing=self.missing,
+            trained_on_dino=self.trained_on_dino and any(isinstance(x, Dino) for x in self.judges),
         )
 
     def _draw_student(

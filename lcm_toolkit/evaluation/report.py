@@ -89,7 +89,7 @@ def _chart(title: str, axes: Any) -> dict[str, str]:
 
 
 def _quality_against_latency(comparison: Comparison) -> dict[str, str]:
-    metric = comparison.metrics[0]
+    metric = comparison.deciding_metric
     axes = _axes("milliseconds per image", METRICS[metric])
     rows = [row for row in comparison.rows if metric in row.scores and row.milliseconds]
     for (name, role), group in groupby(rows, lambda row: (row.name, row.role)):

@@ -10,7 +10,7 @@ from lcm_toolkit.console import plural
 
 Role = Literal["teacher", "undistilled", "solver", "student", "other"]
 
-# Each figure's heading. The first that a comparison has decides its verdict.
+# Each figure's heading. The first fair one that a comparison has decides its verdict.
 METRICS = {
     "dino_frechet": "DINOv2 Fréchet",
     "dino_kernel": "DINOv2 kernel",
@@ -62,13 +62,20 @@ class Comparison:
     # The scores of one set of teacher samples against another of the same size.
     noise_floor: dict[str, float] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
+    # A student that was trained against DINOv2 is not judged by it.
+    trained_on_dino: bool = False
 
     @property
     def metrics(self) -> list[str]:
         return [name for name in METRICS if any(name in row.scores for row in self.rows)]
 
+    @property
+    def deciding_metric(self) -> str:
+        fair = (x for x in self.metrics if not (self.trained_on_dino and x.startswith("dino")))
+        return next(fair)
+
     def verdict(self) -> str:
-        metric = self.metrics[0]
+        metric = self.deciding_metric
         students = sorted((r for r in self.rows if r.role == "student"), key=lambda r: r.steps)
         best = min(row.scores[metric] for row in students)
         good = [row for row in students if row.scores[metric] <= 1.1 * best]
@@ -111,6 +118,7 @@ class Comparison:
         return (
             f"{self.samples} samples against {self.reference}; lower distances are better"
             f"{', and the teacher row is the noise floor' if floor else ''}. Times: {self.timing}."
+            + (" The student was trained against DINOv2, which flatters it." * self.trained_on_dino)
         )
 
     def as_markdown(self) -> str:

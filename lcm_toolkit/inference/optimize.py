@@ -42,9 +42,10 @@ def optimize(
 ) -> Any:
     """Return a faster pipeline that shares `pipe`'s models and takes the same arguments.
 
-    Each new size or batch is compiled on its first call; `compile=False` skips that and needs no
-    C++ compiler. `attention` is auto, sdpa or xformers. `tiny_decoder` (True, a Hub id or a
-    folder) decodes with an `AutoencoderTiny`, which is far faster and changes fine detail.
+    The first call compiles Triton kernels on a GPU; on a CPU, each new size or batch goes through
+    torch.compile. `compile=False` skips both and needs no compiler. `attention` is auto, sdpa or
+    xformers. `tiny_decoder` (True, a Hub id or a folder) decodes with an `AutoencoderTiny`, which
+    is far faster and changes fine detail.
     """
     if not isinstance(getattr(pipe, "unet", None), diffusers.UNet2DConditionModel) or not hasattr(
         pipe, "vae"

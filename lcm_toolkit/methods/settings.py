@@ -14,6 +14,7 @@ class MethodSettings(TrainSettings):
     implementation: ClassVar[str]
     uses_lora: ClassVar[bool]
     has_critic_denoiser: ClassVar[bool] = False
+    decodes_per_sample: ClassVar[int] = 0
     # Whether its student may lose its variety, which validation must then watch.
     can_collapse: ClassVar[bool] = False
 
@@ -45,7 +46,7 @@ class MethodSettings(TrainSettings):
 
     @property
     def passes_per_sample(self) -> float:
-        """What a step costs per sample of its batch, roughly, in U-Net forward passes."""
+        """A step's U-Net work per sample of its batch, roughly, in forward passes."""
         return 6
 
 
@@ -105,6 +106,7 @@ class AddSettings(AdversarialSettings):
 
     method = "add"
     implementation = "lcm_toolkit.methods.add:AdversarialDiffusion"
+    decodes_per_sample = 5
 
     distillation_weight: NonNegativeFloat = 2.5
     """Weight of the score distillation loss."""
@@ -131,10 +133,6 @@ class AddSettings(AdversarialSettings):
 
     def adam_betas(self, player: str) -> tuple[float, float]:
         return 0.0, 0.99
-
-    @property
-    def passes_per_sample(self) -> float:
-        return 20
 
 
 class Dmd2Settings(AdversarialSettings):

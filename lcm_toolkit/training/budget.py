@@ -5,10 +5,19 @@ import time
 
 import torch
 
+from lcm_toolkit.methods.settings import MethodSettings
 from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.families import Condition
+from lcm_toolkit.models.families import Condition, Family
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import TrainSettings
+
+PASSES_PER_DECODE = 3
+
+
+def passes_per_sample(settings: MethodSettings, family: Family) -> float:
+    """What a step costs for each sample of its batch, in U-Net forward passes."""
+    decodes = settings.decodes_per_sample if family.image_components else 0
+    return settings.passes_per_sample + decodes * PASSES_PER_DECODE
 
 
 class Budget:

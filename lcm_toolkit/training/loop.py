@@ -16,7 +16,7 @@ from lcm_toolkit.console import progress, say
 from lcm_toolkit.errors import Interrupted, ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import save_sheet
-from lcm_toolkit.training.budget import Budget
+from lcm_toolkit.training.budget import Budget, passes_per_sample
 from lcm_toolkit.training.checkpoints import Checkpoints, State, standing
 from lcm_toolkit.training.optimiser import rate_share
 from lcm_toolkit.training.stepper import Stepper
@@ -145,9 +145,8 @@ class Loop:
     def _plan(self, steps_taken: int) -> Orders:
         settings, step = self.settings, self.state.step
         final_passes = self.validator.final_passes if self.validator else 0
-        reserved = (
-            final_passes * self.team.size / (settings.passes_per_sample * settings.batch_size)
-        )
+        passes = passes_per_sample(settings, self.stepper.networks.student.family)
+        reserved = final_passes * self.team.size / (passes * settings.batch_size)
         every = settings.checkpoint_every
         return Orders(
             self.budget.total_steps(step, self._seconds_per_step, reserved),

@@ -21,7 +21,7 @@ from lcm_toolkit.methods.settings import MethodSettings, training_settings
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
 from lcm_toolkit.training import preparation
-from lcm_toolkit.training.budget import Budget, seconds_per_pass
+from lcm_toolkit.training.budget import Budget, passes_per_sample, seconds_per_pass
 from lcm_toolkit.training.checkpoints import Checkpoints, State
 from lcm_toolkit.training.handover import finish_run
 from lcm_toolkit.training.loop import Loop
@@ -142,6 +142,11 @@ class Run:
                 tracker.finish()
             team.accelerator.free_memory()
 
+    def _passes_each(self, steps: int) -> float:
+        """One process's work, in U-Net passes over one sample."""
+        samples = steps * self.settings.batch_size / self.team.size
+        return samples * passes_per_sample(self.settings, self.family)
+
     def _expected_steps(self, encoder: Encoder, state: State, budget: Budget) -> int:
         settings, size = self.settings, self.plan.layout.device_batch_size
         if settings.max_steps and not settings.max_minutes:
@@ -150,7 +155,7 @@ class Run:
             size, *self.family.latent_shape(settings.resolution), device=encoder.device
         )
         pace = seconds_per_pass(encoder.teacher, blank, encoder.condition([""] * size))
-        seconds_per_step = pace * settings.passes_per_sample * settings.batch_size / self.team.size
+        seconds_per_step = pace * self._passes_each(1)
         return self.team.leader_says(budget.total_steps(state.step, seconds_per_step))
 
     def _batches(self, encoder: Encoder, state: State, budget: Budget, total_steps: int) -> Batches:
@@ -178,8 +183,7 @@ class Run:
         self, networks: Networks, encoder: Encoder, state: State, total_steps: int
     ) -> Validator | None:
         settings = self.settings
-        samples_each = total_steps * settings.batch_size // self.team.size
-        allowance = Allowance(settings, samples_each, state.validation_samples)
+        allowance = Allowance(settings, self._passes_each(total_steps), state.validation_samples)
         state.validation_samples = allowance.count
         if settings.validate_every == 0:
             return None

@@ -41,7 +41,7 @@ class Stepper:
         for optimiser in self.optimisers.values():
             if (graphed or team.size > 1) and not optimiser.sharded:
                 optimiser.pool_gradients()
-        self._counts = True
+        self._counts = True  # false for a pass that only keeps FSDP in step
 
     def step(self, step: int, rate_share: float) -> Figures:
         """Return this process's share of the losses, gradient norms, and each stage's health."""

@@ -21,20 +21,20 @@ from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
+from lcm_toolkit.training.budget import PASSES_PER_DECODE
 from lcm_toolkit.training.checkpoints import DIVERSITY, QUALITY
 
 STEPS = (4, 2, 1)
 ROLES = ("teacher", "undistilled", "student")
 TIME_SHARE = 0.07
 MIN_SAMPLES, MAX_SAMPLES, MAX_ROUNDS = 4, 256, 8
-PASSES_PER_DECODE = 3
 
 
 class Allowance:
     """How much validation a run can afford, counted in U-Net passes over one sample."""
 
-    def __init__(self, settings: MethodSettings, samples_per_process: int, count: int = 0) -> None:
-        passes = TIME_SHARE * samples_per_process * settings.passes_per_sample
+    def __init__(self, settings: MethodSettings, training_passes: float, count: int = 0) -> None:
+        passes = TIME_SHARE * training_passes
         teacher = settings.draw_steps * (2 if settings.usual_guidance > 1 else 1)
         once = teacher + 2 * sum(STEPS)  # the reference, and the final comparison
         self.count = count or max(MIN_SAMPLES, min(MAX_SAMPLES, int(passes / 2 / once)))

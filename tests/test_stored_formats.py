@@ -1,0 +1,32 @@
+"""What an earlier release stored still opens. The folders in stored/ are never regenerated."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, picture
+
+from lcm_toolkit import load, train
+from lcm_toolkit.cli import main
+from lcm_toolkit.files import read_json_lines
+from lcm_toolkit.models.source import LORA_FILE
+
+
+@pytest.fixture
+def version_1(tmp_path):
+    """Two steps of a rank-1 LoRA on the bundled teacher."""
+    return shutil.copytree(ROOT / "tests" / "stored" / "version-1", tmp_path / "run")
+
+
+def test_a_version_1_run_goes_on_as_its_own_release_did(version_1):
+    train("lcm-lora", config=version_1 / "config.yaml", output=version_1, max_steps=3)
+    third = read_json_lines(version_1 / "metrics.jsonl")[2]
+    assert (third["loss"], third["grad_norm"]) == pytest.approx((0.135973, 0.126864), rel=1e-3)
+
+
+def test_a_version_1_run_exports_and_its_student_loads(version_1, tmp_path):
+    again = tmp_path / "again.safetensors"
+    main(["export", str(version_1), "--format", "lora", "--output", str(again)])
+    torch.testing.assert_close(load_file(again), load_file(version_1 / LORA_FILE), rtol=0, atol=0)
+    assert torch.equal(*(picture(load(model), "cat") for model in (version_1, again)))
