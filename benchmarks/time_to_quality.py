@@ -2,9 +2,10 @@
 
     python -m benchmarks.time_to_quality IMAGES --output FOLDER [--contenders NAME ...]
 
-IMAGES comes from scripts/emoji_pictures.py. A contender is a method, or `plain@RATE`: diffusers +
-peft as in the example script, at that learning rate. Each result is kept in FOLDER, so that runs
-can be split over cores; the table and the plot show all that is there.
+IMAGES comes from scripts/emoji_pictures.py. A contender is a method; several joined by +, which
+follow each other and share the time; or `plain@RATE`: diffusers + peft as in the example script, at
+that learning rate. Each result is kept in FOLDER, so that runs can be split over cores; the table
+and the plot show all that is there.
 """
 
 import argparse
@@ -56,19 +57,22 @@ def plain_students(images: Path, rate: float, seed: int) -> Iterator[tuple[float
         )
 
 
-def our_students(images: Path, method: str, seed: int) -> Iterator[tuple[float, Any]]:
+def our_students(images: Path, methods: list[str], seed: int) -> Iterator[tuple[float, Any]]:
     for minutes in OUR_MINUTES:
         with tempfile.TemporaryDirectory() as scratch:
-            places = {"output": Path(scratch, "run"), "cache_dir": Path(scratch, "cache")}
-            run = lcm_toolkit.train(
-                method,
-                teacher="bundled",
-                data=images,
-                max_minutes=minutes,
-                seed=seed,
-                validate_every=0,
-                **places,
-            )
+            run = None
+            for method in methods:
+                run = lcm_toolkit.train(
+                    method,
+                    teacher="bundled",
+                    data=images,
+                    init=run,
+                    output=Path(scratch, method),
+                    cache_dir=Path(scratch, "cache"),
+                    max_minutes=minutes / len(methods),
+                    seed=seed,
+                    validate_every=0,
+                )
             yield minutes, lcm_toolkit.load(run)
 
 
@@ -80,7 +84,7 @@ def measure(options: argparse.Namespace) -> None:
             students = (
                 plain_students(options.images, float(rate), seed)
                 if rate
-                else our_students(options.images, name, seed)
+                else our_students(options.images, name.split("+"), seed)
             )
             for minutes, pipeline in students:
                 pipeline.set_progress_bar_config(disable=True)
@@ -129,7 +133,9 @@ def main() -> None:
     )
     parser.add_argument("images", type=Path)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--contenders", nargs="*", default=["plain@1e-3", "lcm-lora", "auto"])
+    parser.add_argument(
+        "--contenders", nargs="*", default=["plain@1e-3", "lcm-lora", "lcm-lora+dmd2"]
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,12 @@
 
 import os
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusers import DiffusionPipeline, LCMScheduler
 from gaussians import (
     EMPTY_MEAN,
     TEXT_MEAN,
@@ -134,7 +136,7 @@ def test_backward_simulation_is_sampling(quick_for, tmp_path):
         encoder.condition(PROMPTS[:2]),
     )
     found = method._generate(noises.shape[2:], condition, Predrawn([noises]), 3)
-    student = lambda x, t: method.networks.student(x, t, condition)  # noqa: E731
+    student = partial(method.networks.student, condition=condition)
     visited = [999, 759, 499, 259]
     expected = jump_and_renoise(student, method.networks.schedule, noises.transpose(0, 1), visited)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
@@ -274,6 +276,26 @@ def test_a_loaded_student_visits_the_timesteps_it_was_trained_on(
     pipeline = load(train("add", **settings))
     picture(pipeline, *["a fox"] * (family == "sd"))
     assert pipeline.scheduler.timesteps.tolist() == visited
+
+
+@both_methods
+def test_the_lora_is_a_drop_in_for_an_lcm_lora(quick_for, teachers, tmp_path, name):
+    settings = quick_for(name, tmp_path, "sdxl", learning_rate=3e-3)
+    run, (method, encoder) = train(name, **settings), build(name, **settings)
+    for key, weight in last_checkpoint(run).items():
+        method.networks.trainable[key].data.copy_(weight)
+    generator = seeded()
+    noises = torch.stack([torch.randn(1, 4, 8, 8, generator=generator) for _ in range(4)])
+    student = partial(method.networks.student, condition=encoder.condition(["a fox"]))
+    trained = jump_and_renoise(student, method.networks.schedule, noises, method.visited)
+
+    stock = DiffusionPipeline.from_pretrained(teachers["sdxl"])
+    stock.scheduler = LCMScheduler.from_config(stock.scheduler.config)
+    options = {"num_inference_steps": 4, "guidance_scale": 1.0, "output_type": "latent"}
+    assert (stock("a fox", generator=seeded(), **options).images - trained).abs().max() > 0.1
+    stock.load_lora_weights(run)
+    found = stock("a fox", generator=seeded(), **options).images
+    torch.testing.assert_close(found, trained, rtol=1e-4, atol=2e-3)
 
 
 def test_the_heads_can_read_prompts_with_open_clip(quick_for, tiny_clip, tmp_path):

@@ -161,6 +161,22 @@ def test_full_sdxl_on_24_gb_is_sent_to_lcm_lora(configs, quick, tmp_path, monkey
     assert fitting.footprint.peak(fitting.layout) < 0.85 * 24 * 2**30
 
 
+@pytest.mark.parametrize(
+    ("method", "teacher", "gibibytes"),
+    [
+        *(("lcm-lora", "sd15", 6), ("add", "sd15", 12), ("dmd2", "sd15", 12)),
+        *(("lcm-lora", "sdxl", 12), ("add", "sdxl", 24), ("dmd2", "sdxl", 24)),
+    ],
+)
+def test_loras_are_planned_within_common_cards(
+    configs, quick_for, monkeypatch, method, teacher, gibibytes
+):
+    monkeypatch.setattr("lcm_toolkit.training.plan.device_memory", lambda _: gibibytes * 2**30)
+    settings = quick_for(method, "run", teacher=configs / teacher, mixed_precision="bf16")
+    plan = Plan(training_settings(method, **settings))
+    assert plan.footprint.peak(plan.layout) < plan.memory
+
+
 def test_a_disk_that_cannot_hold_the_run_is_refused(quick, tmp_path, monkeypatch):
     monkeypatch.setattr("lcm_toolkit.training.plan.free_space", lambda path: 100_000)
     assert "choose another --output" in refusal("train", "lcm", *flags(quick(tmp_path)))
@@ -255,3 +271,20 @@ def test_a_damaged_teacher_is_named(quick, teachers, tmp_path, damage, message):
     damage(shutil.copytree(teachers["sd"], tmp_path / "teacher"))
     settings = quick(tmp_path / "run", teacher=tmp_path / "teacher")
     assert message in refusal("train", "lcm-lora", *flags(settings))
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("add", {"learning_rate": 5e-5, "critic_learning_rate": 2e-3, "distillation_weight": 2.5}),
+        ("add", {"discriminator_size": 224, "distil_in": "pixels", "weighting": "nfsd"}),
+        ("add", {"adversarial_weight": 1, "colour_jitter": 1, "one_step_share": 0.25}),
+        ("dmd2", {"learning_rate": 5e-5, "critic_learning_rate": 5e-5, "max_grad_norm": 10}),
+        ("dmd2", {"guidance": [8], "critic_steps": 5, "adversarial_weight": 5e-3, "lora_rank": 64}),
+    ],
+)
+def test_large_adversarial_defaults_are_the_papers(quick_for, monkeypatch, method, expected):
+    monkeypatch.setattr("lcm_toolkit.methods.defaults.size_of", lambda family: "large")
+    given = {k: v for k, v in quick_for(method, "run").items() if k in ("teacher", "discriminator")}
+    settings = Plan(training_settings(method, dry_run=True, **given)).settings
+    assert settings.model_dump(include=set(expected)) == expected

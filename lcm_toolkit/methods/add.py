@@ -6,7 +6,6 @@ under fresh noise, says what they should have been. Both players learn from the 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,9 +68,8 @@ class AdversarialDiffusion(Adversarial):
         self.dino = DinoFeatures(settings.discriminator, side, self.device, student.dtype)
         self._timesteps = torch.tensor(self.visited, device=self.device)
         self.poor = embed(NFSD_PROMPT) if settings.weighting == "nfsd" else {}
-        width = self.dino.width + sum(
-            x.shape[1] for x in self._text(self.networks.teacher.unconditional)
-        )
+        text = self._text(self.networks.teacher.unconditional)
+        width = self.dino.width + sum(part.shape[1] for part in text)
         with seeded(settings.seed):
             heads = nn.ModuleList(FeatureHead(self.dino.width, width) for _ in range(TAPS))
         self.head = heads.to(self.device)
@@ -93,9 +91,8 @@ class AdversarialDiffusion(Adversarial):
         settings, networks, shape = self.settings, self.networks, clean.shape[1:]
         from_noise, noise = random.uniform(0, 1) < settings.one_step_share, random.normal(shape)
         start = self._timesteps[~from_noise * (1 + random.integers(len(self.visited) - 1))]
-        noisy = torch.where(
-            per_sample(from_noise), noise, networks.schedule.mix(clean, noise, start)
-        )
+        noised = networks.schedule.mix(clean, noise, start)
+        noisy = torch.where(per_sample(from_noise), noise, noised)
         augment = partial(
             augmented,
             side=settings.discriminator_size,
@@ -136,15 +133,14 @@ class AdversarialDiffusion(Adversarial):
         timesteps: Tensor,
         noise: Tensor,
     ) -> Tensor:
+        in_pixels = self.settings.distil_in == "pixels"
         with torch.no_grad():
             target = self._taught(latents, condition, timesteps, noise)
-            if self.settings.distil_in == "pixels":
+            if in_pixels:
                 target = self.autoencoder.decode(target)
         alpha, sigma = (x.flatten() for x in self.networks.schedule.coefficients(timesteps))
         weight = alpha if self.settings.weighting == "exponential" else alpha * sigma / 2
-        return weight * squared_error(
-            pixels if self.settings.distil_in == "pixels" else latents, target
-        )
+        return weight * squared_error(pixels if in_pixels else latents, target)
 
     def _taught(
         self, latents: Tensor, condition: Condition, timesteps: Tensor, noise: Tensor
@@ -161,7 +157,7 @@ class AdversarialDiffusion(Adversarial):
         alpha, sigma = schedule.coefficients(timesteps)
         return latents - torch.where(alpha > 0, sigma / alpha, 0) * residual
 
-    def _text(self, condition: Condition) -> list[Any]:
+    def _text(self, condition: Condition) -> list[Tensor]:
         """The prompt as one vector, if the teacher takes prompts."""
         family = self.networks.student.family
         if not family.reads_text:

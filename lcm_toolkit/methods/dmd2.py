@@ -86,15 +86,10 @@ class DistributionMatching(Adversarial):
         self, shape: torch.Size, condition: Condition, random: Draws, visit: int
     ) -> Tensor:
         """Backward simulation: reach this visit as sampling does, and train it alone."""
-        student, schedule = (
-            partial(self.networks.student, condition=condition),
-            self.networks.schedule,
-        )
+        student = partial(self.networks.student, condition=condition)
         noises = random.normal((visit + 1, *shape)).transpose(0, 1)
-        noisy, timesteps = (
-            noises[visit],
-            torch.full((noises.shape[1],), self.visited[visit], device=self.device),
-        )
+        noisy, schedule = noises[visit], self.networks.schedule
+        timesteps = torch.full((len(noisy),), self.visited[visit], device=self.device)
         if visit:
             earlier = jump_and_renoise(student, schedule, noises, self.visited[:visit])
             noisy = schedule.mix(earlier, noisy, timesteps)
@@ -103,14 +98,12 @@ class DistributionMatching(Adversarial):
     def _student_loss(
         self, generated: Tensor, condition: Condition, random: Draws
     ) -> tuple[Tensor, Tensor]:
-        schedule = self.networks.schedule
+        teacher, schedule = self.networks.teacher, self.networks.schedule
         margin = round(MARGIN * len(schedule))
         timesteps = margin + random.integers(len(schedule) - 2 * margin)
         noisy = schedule.mix(generated, random.normal(generated.shape[1:]), timesteps)
         with torch.no_grad():
-            real = self.networks.teacher.guided(
-                noisy, timesteps, condition, self.guidance_for(noisy)
-            )
+            real = teacher.guided(noisy, timesteps, condition, self.guidance_for(noisy))
         with torch.set_grad_enabled(self.settings.adversarial_weight > 0):
             fake, features = self.frozen_critic.with_bottleneck(noisy, timesteps, condition)
         with torch.no_grad():
@@ -129,9 +122,8 @@ class DistributionMatching(Adversarial):
         denoising = squared_error(*outputs)
         if not self.settings.adversarial_weight:
             return denoising, {}
-        real_features = self.critic.bottleneck(
-            schedule.mix(clean, noise, timesteps), timesteps, condition
-        )
-        real, fake = self.head(real_features), self.head(features)
+        noisy_real = schedule.mix(clean, noise, timesteps)
+        real = self.head(self.critic.bottleneck(noisy_real, timesteps, condition))
+        fake = self.head(features)
         telling = CRITIC_GAN_WEIGHT * (softplus(fake) + softplus(-real))
         return denoising + telling, {"real_logit": real, "fake_logit": fake}

@@ -5,6 +5,7 @@ Guidance here is a pipeline's guidance_scale; the papers' w is that minus one.
 """
 
 import math
+from functools import partial
 
 from torch import Tensor
 
@@ -54,9 +55,10 @@ class LatentConsistency(Method):
             later = schedule.clip(networks.target(stepped, end, condition, guidance), stepped, end)
             return stepped, consistency_output(later.clean, stepped, end)
 
-        (stepped, target), estimate = side_by_side(
-            aim, lambda: networks.student(noisy, start, condition, guidance)
+        aimed, estimate = side_by_side(
+            aim, partial(networks.student, noisy, start, condition, guidance)
         )
+        stepped, target = aimed
         prediction = consistency_output(estimate.clean, noisy, start)
         distance = (
             huber(prediction, target, self.settings.huber_c)

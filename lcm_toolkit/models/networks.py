@@ -1,4 +1,4 @@
-"""Teacher, student and target, built from as few copies of the U-Net as the run allows."""
+"""Teacher, student, target and critic, built from as few copies of the U-Net as the run allows."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""LoRA layers for training, in half the passes over memory that peft's take.
+"""LoRA layers for training, in fewer passes over memory than peft's take.
 
 The update is never merged: added to a half-precision weight, a small one would round away.
 """
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+# Where a layer widens its input this much, copying the input costs less than revisiting the output.
 WIDENING = 3
 
 
@@ -23,7 +24,7 @@ class _AdaptedProduct(torch.autograd.Function):
         context.save_for_backward(rows, narrow, down, up)
         context.layer = layer
         outputs, inputs = layer.weight.shape
-        if min(outputs, len(rows)) >= WIDENING * inputs:  # cheaper than revisiting a wide output
+        if min(outputs, len(rows)) >= WIDENING * inputs:
             return layer.product(
                 torch.cat([rows, narrow], 1), torch.cat([layer.weight, up], 1), layer.bias
             )
