@@ -8,7 +8,7 @@ import torch
 from support import PROMPTS, assert_same_to_rounding, build, picture, seeded
 from torch.nn import functional
 
-from lcm_toolkit import load, optimize, train
+from lcm_toolkit import ToolkitError, load, optimize, train
 from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.runtime import attention
 from lcm_toolkit.training.stepper import Stepper
@@ -38,6 +38,7 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
         scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
         return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value)
 
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     pipe = load(students("lcm", "sd"), device="cpu")
     stand_in = SimpleNamespace(memory_efficient_attention=by_definition)
     monkeypatch.setitem(sys.modules, "xformers.ops", stand_in)
@@ -55,7 +56,11 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
 
 @pytest.mark.cuda
 def test_the_xformers_kernel_is_called_and_matches_sdpa(quick, tmp_path, monkeypatch):
-    calls = count_calls(monkeypatch, pytest.importorskip("xformers.ops"))
+    try:
+        attention.choose_backend("xformers", 40, torch.device("cuda"), torch.float16)
+    except ToolkitError as error:
+        pytest.skip(str(error))
+    calls = count_calls(monkeypatch, sys.modules["xformers.ops"])
     inputs = torch.randn(3, 2, 8, 1024, 40, device="cuda", dtype=torch.float16, requires_grad=True)
     kernels = (attention.xformers_attention, functional.scaled_dot_product_attention)
     outputs = [kernel(*inputs) for kernel in kernels]

@@ -196,7 +196,7 @@ def test_a_time_limit_becomes_steps(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(Stepper, "step", one_second_step)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr("lcm_toolkit.training.run.seconds_per_sample", lambda *_: 0.05)
+    monkeypatch.setattr("lcm_toolkit.training.run.seconds_per_pass", lambda *_: 0.01)
     run = train("lcm-lora", **quick(tmp_path, max_steps=None, max_minutes=0.125))
     assert len(losses(run)) == 7
     assert "max_steps: 7\n" in (run / "config.yaml").read_text()

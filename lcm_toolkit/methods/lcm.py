@@ -5,8 +5,8 @@ Guidance here is a pipeline's guidance_scale; the papers' w is that minus one.
 """
 
 import math
-from functools import partial
 
+import torch
 from torch import Tensor
 
 from lcm_toolkit.diffusion.distances import huber, squared_error
@@ -17,7 +17,6 @@ from lcm_toolkit.methods.base import Loss, Method, Turn
 from lcm_toolkit.methods.settings import LcmSettings
 from lcm_toolkit.models.families import Condition, Family
 from lcm_toolkit.models.networks import student_schedule
-from lcm_toolkit.runtime.streams import side_by_side
 
 
 class LatentConsistency(Method):
@@ -49,16 +48,14 @@ class LatentConsistency(Method):
         end = (start - self.settings.skip_steps).clamp(min=0)
         noisy = schedule.mix(clean, noise, start)
 
-        def aim() -> tuple[Tensor, Tensor]:
+        # The targets come first, so that their activations are gone before the student's pile up.
+        with torch.no_grad():
             taught = networks.teacher.guided(noisy, start, condition, guidance)
             stepped = schedule.mix(*schedule.clip(taught, noisy, start), end)
-            later = schedule.clip(networks.target(stepped, end, condition, guidance), stepped, end)
-            return stepped, consistency_output(later.clean, stepped, end)
+            later = networks.target(stepped, end, condition, guidance)
+            target = consistency_output(schedule.clip(later, stepped, end).clean, stepped, end)
 
-        aimed, estimate = side_by_side(
-            aim, partial(networks.student, noisy, start, condition, guidance)
-        )
-        stepped, target = aimed
+        estimate = networks.student(noisy, start, condition, guidance)
         prediction = consistency_output(estimate.clean, noisy, start)
         distance = (
             huber(prediction, target, self.settings.huber_c)

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-# Where a layer widens its input this much, copying the input costs less than revisiting the output.
-WIDENING = 3
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -23,11 +21,6 @@ class _AdaptedProduct(torch.autograd.Function):
         narrow = rows @ down.T
         context.save_for_backward(rows, narrow, down, up)
         context.layer = layer
-        outputs, inputs = layer.weight.shape
-        if min(outputs, len(rows)) >= WIDENING * inputs:
-            return layer.product(
-                torch.cat([rows, narrow], 1), torch.cat([layer.weight, up], 1), layer.bias
-            )
         return layer.product(rows, layer.weight, layer.bias).addmm_(narrow, up.T)
 
     @staticmethod

@@ -104,9 +104,9 @@ class Stepper:
             optimiser.forget_gradients()
         may_retry = not self.settings.fsdp  # its passes wait for the other processes
         may_checkpoint = self.settings.gradient_checkpointing is None and not self.checkpointing
-        if self.graphs.release():
-            self.graphs.limit //= 2
-        elif may_retry and self.device_batch_size > 1 and not self.settings.device_batch_size:
+        if self.graphs.release():  # a new kind of pass needed their memory; they are recorded again
+            return
+        if may_retry and self.device_batch_size > 1 and not self.settings.device_batch_size:
             self.device_batch_size = (self.device_batch_size + 1) // 2
             say(f"Out of memory; going on with {self.device_batch_size} samples per pass.")
         elif may_retry and may_checkpoint:
