@@ -69,14 +69,14 @@ def test_a_failed_recording_costs_only_speed(quick, tmp_path, monkeypatch, error
 def test_a_new_kind_of_pass_takes_the_graphs_memory_without_ending_replays(
     quick, tmp_path, monkeypatch
 ):
-    settings, recorded = (
-        quick(None, max_steps=8, one_step_share=0.25, critic_steps=1, device_batch_size=2),
-        [],
-    )
+    settings = quick(None, max_steps=8, critic_steps=1, batch_size=5, device_batch_size=2)
+    recorded, refusals = [], []
     plain, call = train("dmd2", **settings | {"output": tmp_path / "plain"}), PassGraphs.__call__
 
     def cramped(self, clean, condition, random, turn):
         if self._recordings and (clean.shape, turn) not in self._recipes:
+            refusals.append(turn)
+            assert len(refusals) < 20
             raise torch.OutOfMemoryError
         return call(self, clean, condition, random, turn)
 
@@ -87,7 +87,8 @@ def test_a_new_kind_of_pass_takes_the_graphs_memory_without_ending_replays(
     monkeypatch.setattr(PassGraphs, "__call__", cramped)
     monkeypatch.setattr(PassGraphs, "_record", record)
     monkeypatch.setattr("lcm_toolkit.training.stepper.GRAPHED_DEVICES", ("cpu",))
-    monkeypatch.setattr("lcm_toolkit.training.stepper.MAX_GRAPHS", 4)
+    monkeypatch.setattr("lcm_toolkit.training.stepper.MAX_GRAPHS", 8)
     replayed = train("dmd2", **settings | {"output": tmp_path / "replayed"})
     assert_same_weights(plain, replayed)
-    assert len(recorded) == 3 + 4  # three are given up to a new kind, then all four stay
+    assert len(refusals) == 4  # one for each sampling step
+    assert len(recorded) > len(refusals)

@@ -31,7 +31,7 @@ class PassGraphs:
     """
 
     def __init__(self, run: Pass, limit: int) -> None:
-        self.run, self.limit = run, limit
+        self.run, self.limit, self.may_record = run, limit, True
         self._recipes: dict[Hashable, list[Recipe]] = {}
         self._recordings: dict[Hashable, Recording] = {}
 
@@ -39,8 +39,10 @@ class PassGraphs:
         self, clean: Tensor, condition: Condition, random: Randomness, turn: Turn
     ) -> Figures:
         kind = (clean.shape, turn)
-        has_room = kind in self._recordings or len(self._recordings) < self.limit
-        if kind not in self._recipes or not has_room:
+        recordable = (
+            self.may_record and kind in self._recipes and len(self._recordings) < self.limit
+        )
+        if kind not in self._recordings and not recordable:
             random.history.clear()
             figures = self.run(clean, condition, random, turn)
             self._recipes[kind] = random.history

@@ -57,10 +57,12 @@ class Stepper:
         return figures
 
     def _fitted(self, batch: int, turn: Turn) -> Figures:
+        self.graphs.may_record = True
         while True:
             try:
                 return self._accumulate(batch, turn)
             except torch.OutOfMemoryError as error:
+                self.graphs.may_record = False  # or the next try would fill the memory again
                 self._use_less_memory(error)
 
     def _passes(self, batch: int, rank: int) -> list[Numbers]:
@@ -104,7 +106,7 @@ class Stepper:
             optimiser.forget_gradients()
         may_retry = not self.settings.fsdp  # its passes wait for the other processes
         may_checkpoint = self.settings.gradient_checkpointing is None and not self.checkpointing
-        if self.graphs.release():  # a new kind of pass needed their memory; they are recorded again
+        if self.graphs.release():  # a new kind of pass needs their memory for this one batch
             return
         if may_retry and self.device_batch_size > 1 and not self.settings.device_batch_size:
             self.device_batch_size = (self.device_batch_size + 1) // 2
