@@ -20,7 +20,8 @@ from lcm_toolkit.models.source import LORA_FILE
         ("lcm-lora", "sdxl", "dmd2", {"lora_rank": 4, "lora_alpha": 1}, 4),
         ("lcm-lora", "sd", "lcm", {}, 0),
         ("lcm-lora", "pixel", "add", {}, 0),
-        ("lcm", "sd", "dmd2", {}, 0),
+        ("lcm", "sd", "dmd2", {"guidance": 3}, 0),
+        ("lcm", "sd", "dmd2", {"guidance": 9}, 0),  # beyond the 5 that it knows
         ("lcm", "sdxl", "lcm", {}, 0),
     ],
 )
@@ -31,7 +32,10 @@ def test_the_student_starts_as_the_one_given(
     method, encoder = build(name, **quick_for(name, tmp_path, family, init=earlier, **changes))
     assert method.settings.lora_rank == rank
     noisy = torch.randn(2, *encoder.family.latent_shape(encoder.resolution), generator=seeded())
-    timesteps, guidance = torch.tensor([759, 259]), torch.full((2,), 3.0)
+    timesteps, guidance = (
+        torch.tensor([759, 259]),
+        torch.full((2,), min(changes.get("guidance", 3.0), 5.0)),
+    )
     condition, unet = encoder.condition(PROMPTS[:2]), load(earlier).unet
     arguments = encoder.family.unet_arguments(condition)
     if made_by == "lcm":

@@ -13,6 +13,7 @@ from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT, bake_guidance
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import LoraFactors, factor_names, load_lora
 from lcm_toolkit.models.source import ModelSource, lora_file_of
+from lcm_toolkit.pipelines.scheduling_few_step import training_of
 from lcm_toolkit.runtime.twins import frozen_twin
 
 DOWN_NAMES = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
@@ -92,7 +93,9 @@ class EarlierStudent:
             return
         unet = self.pipeline.load("unet")
         if unet.config.get("time_cond_proj_dim") and learnable is None:
-            bake_guidance(unet, guidance)
+            trained = training_of(self.pipeline.load("scheduler"))
+            low, high = trained.get("guidance_range", (guidance, guidance))
+            bake_guidance(unet, min(max(guidance, low), high))
         stored, own = unet.state_dict(), student.state_dict()
         if GUIDANCE_WEIGHT in own:
             stored.setdefault(GUIDANCE_WEIGHT, own[GUIDANCE_WEIGHT])
