@@ -31,7 +31,7 @@ from lcm_toolkit.evaluation.results import Row
 from lcm_toolkit.models.source import BUNDLED_FOLDER
 
 STEPS, GUIDANCE, RANK, BATCH = (1, 4), 3.0, 16, 16
-PLAIN_MINUTES, OUR_MINUTES = (0.8, 3.0, 8.0), (0.8, 3.0)
+PLAIN_MINUTES, OUR_MINUTES = (0.8, 5.0, 8.0), (0.8, 5.0)
 
 
 def plain_students(images: Path, rate: float, seed: int) -> Iterator[tuple[float, Any]]:

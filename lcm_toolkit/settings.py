@@ -207,6 +207,11 @@ class TrainSettings(TeacherSettings):
         low, high = self.guidance[0], self.guidance[-1]
         return min(max(round(2 * (low * high) ** 0.5) / 2, low), high)
 
+    def rate_share(self, step: int, total_steps: int) -> float:
+        """The share of the peak learning rate for the step that follows `step` finished ones."""
+        warmup = min(1.0, (step + 1) / (self.warmup_steps + 1))
+        return warmup * (1 - step / total_steps if self.learning_rate_decay == "linear" else 1.0)
+
 
 class GenerateSettings(Settings):
     model: Location

@@ -17,6 +17,8 @@ class Turn(NamedTuple):
     players: tuple[str, ...] = ("student",)
     # Turns that are equal must run the same operations and draws: one CUDA graph replays them.
     variant: int = 0
+    # How many of a pass's rows `Method.singles_out`. The stepper counts them and puts them first.
+    singled_out: int = 0
 
 
 class Loss(NamedTuple):
@@ -33,6 +35,8 @@ class Method(ABC):
 
     def __init__(self, settings: Any, networks: Networks) -> None:
         self.settings, self.networks = settings, networks
+        # The stepper keeps these current. A CUDA graph sees them change only through its draws.
+        self.step, self.total_steps = 0, 1
 
     @property
     def players(self) -> dict[str, Weights]:
@@ -56,8 +60,16 @@ class Method(ABC):
             denoiser.checkpoint_gradients()
 
     def turns(self, step: int) -> list[Turn]:
-        """Every step has equally many."""
+        """At most the settings' `batches_per_step`."""
         return [Turn()]
+
+    def singles_out(self, number: int) -> bool:
+        """Whether the run's sample of this number gets a costlier treatment than the others."""
+        return False
+
+    def rate_share(self, player: str) -> float:
+        """The share of its peak learning rate for this step."""
+        return self.settings.rate_share(self.step, self.total_steps)
 
     @abstractmethod
     def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss: ...

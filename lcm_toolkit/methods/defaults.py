@@ -71,6 +71,22 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "learning_rate":        (5e-5,     1e-5,     5e-7),
         "critic_learning_rate": (2e-4,     4e-5,     5e-7),
     },
+    "auto": {
+        "max_steps":            (500,      500,      500),
+        "ema_decay":            (0.0,      0.0,      0.0),
+        "critic_steps":         (2,        2,        5),
+        "adversarial_weight":   (5e-3,     5e-3,     5e-3),
+        "finish_share":         (0.6,      0.5,      0.5),
+        "finish_guidance_share": (0.25,    0.25,     1.0),
+    },
+    "auto lora": {
+        "finish_learning_rate": (2e-4,     1e-4,     5e-5),
+        "critic_learning_rate": (2e-3,     3e-4,     5e-5),
+    },
+    "auto full": {
+        "finish_learning_rate": (5e-5,     1e-5,     5e-7),
+        "critic_learning_rate": (2e-4,     4e-5,     5e-7),
+    },
 }
 # fmt: on
 

@@ -43,10 +43,12 @@ class DistributionMatching(Adversarial):
     def check(cls, settings: Dmd2Settings, family: Family) -> None:
         super().check(settings, family)
         if settings.fsdp:
-            raise ToolkitError("dmd2 cannot shard its critic; leave out --fsdp, or train a LoRA.")
+            raise ToolkitError(
+                f"{settings.method} cannot shard its critic; leave out --fsdp, or train a LoRA."
+            )
         if family.skeleton.mid_block is None:
             raise ToolkitError(
-                f"dmd2 needs a U-Net with a middle block; {settings.teacher} has none."
+                f"{settings.method} needs a U-Net with a middle block; {settings.teacher} has none."
             )
 
     def prepare(self, embed: Callable[[str], Condition]) -> None:

@@ -45,6 +45,11 @@ class MethodSettings(TrainSettings):
         return 1
 
     @property
+    def samples_per_group(self) -> int:
+        """Consecutive samples that belong in one pass."""
+        return 1
+
+    @property
     def passes_per_sample(self) -> float:
         """A step's U-Net work per sample of its batch, roughly, in forward passes."""
         return 6
@@ -156,9 +161,29 @@ class Dmd2Settings(AdversarialSettings):
         return 6 + 7 * self.critic_steps
 
 
+class AutoSettings(Dmd2Settings, LcmSettings):
+    """Experimental: our fastest way to a good LoRA. lcm-lora, then a dmd2 finish."""
+
+    method = "auto"
+    implementation = "lcm_toolkit.methods.auto:ConsistencyThenMatching"
+
+    max_grad_norm: PositiveFloat = 0.01
+    """Gradients are clipped to this norm. Both losses' exceed it, so Adam sees them at one size."""
+    finish_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
+    """Share of the run that goes to the finish."""
+    finish_learning_rate: PositiveFloat = BY_MODEL
+    """The student's peak learning rate in the finish."""
+    finish_guidance_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
+    """How much of the guidance above 1 the finish keeps: matching amplifies it."""
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.critic_steps + 1
+
+
 METHODS: dict[str, type[MethodSettings]] = {
     settings.method: settings
-    for settings in (LcmLoraSettings, LcmSettings, AddSettings, Dmd2Settings)
+    for settings in (LcmLoraSettings, LcmSettings, AddSettings, Dmd2Settings, AutoSettings)
 }
 
 

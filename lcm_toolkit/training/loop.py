@@ -18,7 +18,6 @@ from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import save_sheet
 from lcm_toolkit.training.budget import Budget, passes_per_sample
 from lcm_toolkit.training.checkpoints import Checkpoints, State, standing
-from lcm_toolkit.training.optimiser import rate_share
 from lcm_toolkit.training.stepper import Stepper
 from lcm_toolkit.training.validation import Validator
 
@@ -94,8 +93,11 @@ class Loop:
         for every in filter(None, (settings.checkpoint_every, settings.validate_every)):
             stops.append((state.step // every + 1) * every)
         steps = range(state.step, min(stops))
-        shares = [rate_share(settings, step, orders.total_steps) for step in steps]
-        figures = self._collect(list(map(self.stepper.step, steps, shares)))
+        queued, shares = [], []
+        for step in steps:
+            queued.append(self.stepper.step(step, orders.total_steps))
+            shares.append(self.stepper.method.rate_share("student"))
+        figures = self._collect(queued)
 
         seconds = (time.perf_counter() - started) / len(steps)
         self._seconds_per_step = (seconds + (self._seconds_per_step or seconds)) / 2
@@ -118,9 +120,9 @@ class Loop:
 
     def _collect(self, figures: list[dict[str, Tensor]]) -> list[dict[str, float]]:
         """Sum the processes' shares and bring them to the host: a burst's only wait."""
-        table = torch.stack([torch.stack(list(row.values())) for row in figures])
-        table = self.team.accelerator.reduce(table, "sum")
-        return [dict(zip(figures[0], row, strict=True)) for row in table.tolist()]
+        shares = torch.stack([value for row in figures for value in row.values()])
+        sums = iter(self.team.accelerator.reduce(shares, "sum").tolist())
+        return [{name: next(sums) for name in row} for row in figures]
 
     def _note_health(self, values: dict[str, float]) -> None:
         if all(math.isfinite(x) for name, x in values.items() if name.endswith("grad_norm")):

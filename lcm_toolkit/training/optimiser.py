@@ -10,16 +10,9 @@ from torch import Tensor, nn
 from lcm_toolkit.methods.settings import MethodSettings
 from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
 from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
-from lcm_toolkit.settings import TrainSettings
 
 # In numbers. Kernels take their fast path only on aligned addresses.
 ALIGNMENT = 16
-
-
-def rate_share(settings: TrainSettings, step: int, total_steps: int) -> float:
-    """The share of the peak learning rate for the step that follows `step` finished ones."""
-    warmup = min(1.0, (step + 1) / (settings.warmup_steps + 1))
-    return warmup * (1 - step / total_steps if settings.learning_rate_decay == "linear" else 1.0)
 
 
 class Optimiser:

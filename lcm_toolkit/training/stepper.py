@@ -1,5 +1,7 @@
 """One step of every player over a global batch, without waiting for the device."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -43,17 +45,18 @@ class Stepper:
                 optimiser.pool_gradients()
         self._counts = True  # false for a pass that only keeps FSDP in step
 
-    def step(self, step: int, rate_share: float) -> Figures:
+    def step(self, step: int, total_steps: int) -> Figures:
         """Return this process's share of the losses, gradient norms, and each stage's health."""
-        turns = self.method.turns(step)
+        method = self.method
+        method.step, method.total_steps = step, total_steps
         figures: Figures = {}
-        for batch, turn in enumerate(turns, step * len(turns)):
+        for batch, turn in enumerate(method.turns(step), step * self.settings.batches_per_step):
             figures |= self._fitted(batch, turn)
             for player in turn.players:
-                norm = self.optimisers[player].step(rate_share)
+                norm = self.optimisers[player].step(method.rate_share(player))
                 figures[_named(player, "grad_norm")] = norm / self.team.size
             self.scaler.update()
-        self.method.after_step()
+        method.after_step()
         return figures
 
     def _fitted(self, batch: int, turn: Turn) -> Figures:
@@ -66,9 +69,16 @@ class Stepper:
                 self._use_less_memory(error)
 
     def _passes(self, batch: int, rank: int) -> list[Numbers]:
-        size = self.settings.batch_size
-        share = range(batch * size, (batch + 1) * size)[rank :: self.team.size]
-        return self.batches.passes(share, self.device_batch_size)
+        """A process gets whole groups, and its fair share of the samples singled out."""
+        size, group = self.settings.batch_size, self.settings.samples_per_group
+        numbers = range(batch * size, (batch + 1) * size)
+        firsts = self._singled_out_first(numbers[::group])[rank :: self.team.size]
+        share = [first + offset for first in firsts for offset in range(group)]
+        fitting = self.device_batch_size // group * group or self.device_batch_size
+        return list(map(self._singled_out_first, self.batches.passes(share, fitting)))
+
+    def _singled_out_first(self, numbers: Iterable[int]) -> Numbers:
+        return tuple(sorted(numbers, key=self.method.singles_out, reverse=True))
 
     def _accumulate(self, batch: int, turn: Turn) -> Figures:
         team = self.team
@@ -84,6 +94,7 @@ class Stepper:
             clean, condition = self.batches.get(numbers, random)
             self.batches.prefetch(upcoming[index])
             self._counts = index < counted
+            turn = turn._replace(singled_out=sum(map(self.method.singles_out, numbers)))
             for name, value in self.graphs(clean, condition, random, turn).items():
                 figures[name] = figures.get(name, 0) + value
         return figures

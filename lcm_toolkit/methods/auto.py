@@ -1,0 +1,53 @@
+"""Our own recipe: latent consistency distillation, then a finish by distribution matching.
+
+Consistency distillation gets near the teacher in a fraction of the time that matching would, and
+then levels off, with less variety than the teacher. Matching goes on from there and restores it.
+"""
+
+import torch
+from torch import Tensor
+
+from lcm_toolkit.diffusion.randomness import Draws
+from lcm_toolkit.methods.base import Loss, Turn
+from lcm_toolkit.methods.dmd2 import DistributionMatching
+from lcm_toolkit.methods.lcm import LatentConsistency
+from lcm_toolkit.methods.settings import AutoSettings
+from lcm_toolkit.models.families import Condition, Family
+
+CONSISTENCY_TURN = Turn(variant=-1)
+
+
+class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
+    settings: AutoSettings
+
+    @classmethod
+    def check(cls, settings: AutoSettings, family: Family) -> None:  # type: ignore[override]
+        DistributionMatching.check(settings, family)
+        LatentConsistency.check(settings, family)
+
+    @property
+    def _finish_start(self) -> int:
+        return round(self.total_steps * (1 - self.settings.finish_share))
+
+    def turns(self, step: int) -> list[Turn]:
+        """Steps cost about the same in both parts, so a share of the steps is one of the time."""
+        if step < self._finish_start:
+            return [CONSISTENCY_TURN] * self.settings.batches_per_step
+        return super().turns(step)
+
+    def rate_share(self, player: str) -> float:
+        """Each part has a schedule of its own."""
+        settings, start, each = self.settings, self._finish_start, self.settings.batches_per_step
+        if self.step < start:
+            return settings.rate_share(self.step * each, start * each)
+        share = settings.rate_share(self.step - start, self.total_steps - start)
+        lowered = settings.finish_learning_rate / settings.learning_rate
+        return share * (lowered if player == "student" else 1)
+
+    def guidance_for(self, batch: Tensor) -> Tensor | None:
+        scale = 1 + (self.settings.usual_guidance - 1) * self.settings.finish_guidance_share
+        return torch.full((len(batch),), scale, device=self.device) if scale > 1 else None
+
+    def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss:
+        part = LatentConsistency if turn == CONSISTENCY_TURN else DistributionMatching
+        return part.loss(self, clean, condition, random, turn)
