@@ -248,7 +248,7 @@ class EvaluateSettings(Settings):
     compare: Annotated[list[Location], Several] = []
     """Other students of the same teacher, such as a published LCM-LoRA."""
     real: UserPath | None = None
-    """Folder of real images to measure against, instead of the teacher's samples."""
+    """Folder of real images to measure against, instead of the teacher's samples or the data."""
     metrics: Annotated[list[Literal["dino", "clip", "fid", "resnet"]], Several] = ["dino", "clip"]
     """Any of dino, clip, fid and resnet. Unless this is given, an ADD student also gets resnet."""
     clip_model: str = "hf-hub:laion/CLIP-ViT-B-32-laion2B-s34B-b79K"

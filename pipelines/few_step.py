@@ -1,10 +1,13 @@
 """What turns a stock diffusers pipeline into one that is right for a few-step student."""
 
 import inspect
+import json
+import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +16,7 @@ from diffusers import DiffusionPipeline, LCMScheduler
 from .scheduling_few_step import FewStepScheduler, training_of
 
 call_signature = cache(inspect.signature)
+SHARED_CODE = ("few_step.py", "scheduling_few_step.py")
 
 
 def stock_class(pipeline_class: type) -> Any:
@@ -35,9 +39,14 @@ def raise_if_non_finite(stage: str, finite: bool) -> None:
         )
 
 
+def follows_path(scheduler: Any) -> bool:
+    """By name, since diffusers loads a repository's own copy of the class."""
+    return type(scheduler).__name__ == "FlowMapScheduler"
+
+
 @contextmanager
-def finite_stages(pipeline: DiffusionPipeline) -> Iterator[None]:
-    """Raise, naming the stage, where diffusers would return a black image."""
+def student_call(pipeline: Any) -> Iterator[None]:
+    """Tell a flow map where its jumps end. Raise where diffusers would return a black image."""
     vae = getattr(pipeline, "vae", None)
     stages = {
         "text encoder": getattr(pipeline, "text_encoder", None),
@@ -51,11 +60,49 @@ def finite_stages(pipeline: DiffusionPipeline) -> Iterator[None]:
         result = output if torch.is_tensor(output) else output[0]
         raise_if_non_finite(stage, bool(result.isfinite().all()))
 
+    def with_jump(unet: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        features = pipeline.scheduler.timestep_cond(args[1])
+        return (
+            None if features is None else (args, kwargs | {"timestep_cond": features.to(args[0])})
+        )
+
     with ExitStack() as hooks:
+        if follows_path(pipeline.scheduler):
+            hooks.enter_context(
+                pipeline.unet.register_forward_pre_hook(with_jump, with_kwargs=True)
+            )
         for stage, module in stages.items():
             if module is not None:
                 hooks.enter_context(module.register_forward_hook(partial(check, stage)))
         yield
+
+
+def copy_code(pipeline_class: type, folder: Path) -> None:
+    """Put a custom pipeline's files where diffusers looks for them."""
+    modules = (Path(inspect.getfile(cls)) for cls in pipeline_class.__mro__)
+    entry = next(file for file in modules if file.name.startswith("pipeline"))
+    shutil.copyfile(entry, folder / "pipeline.py")
+    for name in SHARED_CODE:
+        shutil.copyfile(Path(__file__).with_name(name), folder / name)
+
+
+def save_with_code(pipeline: Any, save_directory: str | Path, **options: Any) -> None:
+    """Name the custom classes and add their code: stock ones would draw wrong pictures."""
+    if options.get("push_to_hub"):
+        raise ValueError("Save this pipeline to a folder, and upload that.")
+    folder = Path(save_directory)
+    DiffusionPipeline.save_pretrained(pipeline, folder, **options)
+    index = json.loads((folder / "model_index.json").read_text(encoding="utf-8"))
+    index["_class_name"] = ["pipeline", type(pipeline).__name__]
+    for name in ("unet", "scheduler"):
+        kind = type(getattr(pipeline, name))
+        if not kind.__module__.startswith("diffusers."):
+            code = Path(inspect.getfile(kind))
+            shutil.copyfile(code, folder / name / code.name)
+            index[name] = [code.stem, kind.__name__]
+    index.pop("_name_or_path", None)
+    (folder / "model_index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+    copy_code(type(pipeline), folder)
 
 
 class FewStepMixin:
@@ -68,7 +115,7 @@ class FewStepMixin:
     components: dict[str, Any]
 
     def register_modules(self, **modules: Any) -> None:
-        if modules.get("scheduler") is not None:
+        if modules.get("scheduler") is not None and not follows_path(modules["scheduler"]):
             modules["scheduler"] = FewStepScheduler.replacing(
                 modules["scheduler"], on_latents="vae" in modules
             )
@@ -82,7 +129,7 @@ class FewStepMixin:
         guidance on top of a LoRA, which is what makes a negative prompt count.
         """
         arguments = self.student_arguments(**by_keyword(type(self), args, kwargs))
-        with finite_stages(self):
+        with student_call(self):
             return super().__call__(**arguments)  # type: ignore[misc]
 
     def student_arguments(self, **arguments: Any) -> dict[str, Any]:
@@ -122,6 +169,9 @@ class FewStepMixin:
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """Save under stock class names, so that diffusers opens the folder with no custom code."""
+        if follows_path(self.scheduler):
+            save_with_code(self, *args, **kwargs)
+            return
         stock = stock_class(type(self))
         options = {k: v for k, v in self.config.items() if k in stock._get_signature_keys(stock)[1]}
         parts = self.components

@@ -58,6 +58,7 @@ both_methods = pytest.mark.parametrize("name", ["add", "dmd2"])
 def on_gaussians(method_class, **settings):
     schedule = schedule_for()
     networks = SimpleNamespace(schedule=schedule, teacher=ideal_teacher(schedule), grid_spacing=20)
+    networks.student = SimpleNamespace(device=torch.device("cpu"))
     return method_class(SimpleNamespace(**{"usual_guidance": 1.0} | settings), networks)
 
 

@@ -32,12 +32,14 @@ def test_loss_and_gradients(
 ):
     if large_layers:
         monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
+        monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WORK", 0)
     is_lora = method_name == "lcm-lora"
     lora = {"lora_rank": 4, "lora_alpha": 6} if is_lora else {"guidance_boost": 1}
     method, encoder = build(method_name, **quick(tmp_path, family, skip_steps=20, **lora))
     networks = method.networks
     shake(networks.trainable.values(), 1)
-    shake(networks.averaged.values(), 2)
+    for average in networks.averages.values():
+        shake(average.weights.values(), 2)
     latents, noise = torch.randn(2, 4, 4, 8, 8, generator=seeded())
     guidance = torch.tensor([8.5] * 4 if is_lora else [1.0, 2.5, 6.0, 16.0])
     condition = encoder.condition(PROMPTS[:4]) | {"framing": FRAMING}
@@ -52,7 +54,7 @@ def test_loss_and_gradients(
     else:
         student = UNet2DConditionModel.from_config(pipeline.unet.config, time_cond_proj_dim=256)
         target = copy.deepcopy(student)
-        target.load_state_dict(networks.averaged)
+        target.load_state_dict(networks.averages["target"].weights)
         embedding = pipeline.get_guidance_scale_embedding(guidance - 1, 256)
     student.load_state_dict(networks.trainable, strict=not is_lora)
     expected = plain_loss(
@@ -93,10 +95,11 @@ def test_a_lora_run_holds_one_unet(quick, tmp_path):
 
 
 def test_target_is_the_moving_average(quick, tmp_path):
-    networks = build("lcm", **quick(tmp_path, ema_decay=0.9))[0].networks
-    before = copy.deepcopy(networks.averaged)
+    method = build("lcm", **quick(tmp_path, ema_decay=0.9))[0]
+    networks = method.networks
+    before = copy.deepcopy(networks.averages["target"].weights)
     shake(networks.trainable.values(), 1)
-    networks.update_target()
+    method.after_step()
     expected = {name: 0.9 * before[name] + 0.1 * p for name, p in networks.trainable.items()}
     torch.testing.assert_close(dict(networks.target.unet.named_parameters()), expected)
 

@@ -122,7 +122,7 @@ def test_a_faulty_config_names_its_fault(quick, tmp_path, text, message):
     [
         ("lcm", "--teacher /no/such/teacher", "There is no folder /no/such/teacher"),
         ("lcm", "--teacher {empty}", "no model_index.json"),
-        ("lcm", "--teacher {student}", "already a distilled LCM"),
+        ("lcm", "--teacher {student}", "already a few-step model"),
         ("lcm", "--data /no/such/data", "There is no file or folder"),
         ("lcm", "--data {empty}", "holds no images"),
         ("lcm", "--batch-size 0", "--batch-size cannot be 0"),
@@ -136,7 +136,7 @@ def test_a_faulty_config_names_its_fault(quick, tmp_path, text, message):
         ("lcm", "--report-to nowhere", "not an installed accelerate tracker"),
         ("lcm", "--teacher {pixel} --guidance 3", "unconditional"),
         ("lcm-lora", "--guidance 3 9", "one value"),
-        ("lcm-lora", "--ema-decay 0.9", "must be 0"),
+        ("lcm-lora", "--ema-decay 0.9", "keeps no average"),
         ("lcm-lora", "--attention xformers", "xformers attention cannot run here"),
         ("lcm-lara", "", "invalid choice"),
     ],

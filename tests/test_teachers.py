@@ -20,7 +20,6 @@ from support import (
 from benchmarks.random_models import random_pipeline
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import run
-from lcm_toolkit.data.encoding import draw
 from lcm_toolkit.diffusion.samplers import dpm_solver
 from lcm_toolkit.export.single_file import checkpoint_tensors
 from lcm_toolkit.models.families import family_of
@@ -205,7 +204,7 @@ def test_the_teacher_draws_as_stock_does_with_a_style_and_a_negative_prompt(
     altered = {"style_lora": style, "style_weight": 0.6, "negative_prompt": "blurry"}
     method, encoder = build("lcm-lora", **quick(tmp_path / "run", family, **altered))
     teacher, noise = method.networks.teacher, torch.randn(1, 4, 8, 8, generator=seeded())
-    ours = draw(teacher, noise, encoder.condition([PROMPT]), guidance=3, steps=3)
+    ours = teacher.solve(noise, encoder.condition([PROMPT]), guidance=3, steps=3)
 
     stock = DiffusionPipeline.from_pretrained(
         teachers[family], scheduler=dpm_solver(teacher.schedule)

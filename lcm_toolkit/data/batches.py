@@ -24,10 +24,14 @@ class Batches:
         seed: int,
         batch_size: int,
         device: torch.device,
+        class_run: int = 0,
     ) -> None:
+        """With `class_run`, that many samples in a row are of one class."""
         self.samples, self.cache, self.seed = samples, cache, seed
         self.batch_size, self.device = batch_size, device
-        self._epoch = lru_cache(4)(self._order)
+        self._epoch = lru_cache(4)(self._by_class if class_run else self._order)
+        self.class_run = class_run
+        self._epoch_length = len(self._epoch(0))
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[Numbers, Future] = {}
 
@@ -42,8 +46,21 @@ class Batches:
         full_first = sorted(runs.values(), key=lambda run: len(run) < self.batch_size)
         return [sample for run in full_first for sample in run]
 
+    def _by_class(self, epoch: int) -> list[Sample]:
+        """A class's last run is filled up from its first, so that no run holds two classes."""
+        classes, size = defaultdict(list), self.class_run
+        for sample in self._order(epoch):
+            classes[sample.text].append(sample)
+        runs = [
+            [alike[(start + offset) % len(alike)] for offset in range(size)]
+            for alike in classes.values()
+            for start in range(0, len(alike), size)
+        ]
+        order = permutation(len(runs), self.seed, epoch + 1)
+        return [sample for index in order for sample in runs[index]]
+
     def _sample(self, number: int) -> Sample:
-        epoch, position = divmod(number, len(self.samples))
+        epoch, position = divmod(number, self._epoch_length)
         return self._epoch(epoch)[position]
 
     def passes(self, numbers: Sequence[int], size: int) -> list[Numbers]:

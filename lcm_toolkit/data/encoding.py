@@ -3,10 +3,10 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,12 +16,11 @@ from lcm_toolkit.data.cache import Cache, cache_key
 from lcm_toolkit.data.examples import Example
 from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, levels_to_pixels, read_levels
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
-from lcm_toolkit.diffusion.samplers import solve_ode
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.models.autoencoder import Autoencoder, vae_dtype
 from lcm_toolkit.models.clip import ClipModel
 from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.families import Condition, Framing, TextEncoder
+from lcm_toolkit.models.families import Condition, Framing
 from lcm_toolkit.settings import TrainSettings
 
 READER_THREADS = 16
@@ -67,15 +66,6 @@ def stack(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def draw(
-    teacher: Denoiser, noise: Tensor, condition: Condition, guidance: float, steps: int
-) -> Tensor:
-    """The teacher's own many-step samples."""
-    scale = torch.full((len(noise),), guidance, device=noise.device) if guidance > 1 else None
-    denoise = partial(teacher.guided, condition=condition, guidance=scale)
-    return solve_ode(denoise, teacher.schedule, noise, steps)
-
-
 class Encoder:
     """Loads the VAE and text encoders only if the cache lacks something; drop it to free them.
 
@@ -93,11 +83,11 @@ class Encoder:
     ) -> None:
         self.teacher, self.cache, self.clip_model = teacher, cache, clip_model
         self.resolution, self.bucket_step = resolution, bucket_step
-        self.family, self.device = teacher.family, teacher.schedule.alphas.device
+        self.family, self.device = teacher.family, teacher.device
 
     @cached_property
-    def _text_encoder(self) -> TextEncoder:
-        return TextEncoder(self.family, self.device, self.teacher.dtype)
+    def _text_encoder(self) -> Callable[[Sequence[str]], Condition]:
+        return self.family.prompt_encoder(self.device, self.teacher.dtype)
 
     @cached_property
     def _clip(self) -> ClipModel:
@@ -178,7 +168,7 @@ class Encoder:
         seed, guidance, steps = settings.seed, settings.usual_guidance, settings.draw_steps
         recipe = [
             self.family.source.fingerprint("unet", *self.family.text_components),
-            self.family.schedule.config,
+            self.family.noise_config(),
             self.family.source.index.get("force_zeros_for_empty_prompt"),
             settings.negative_prompt,
             *(str(self.teacher.dtype), self.resolution, seed, guidance, steps),
@@ -189,7 +179,7 @@ class Encoder:
             condition = self.condition(prompts)
             random = Randomness(seed, Stream.DRAWING, numbers, self.device)
             noise = random.normal(self.family.latent_shape(self.resolution))
-            mean = draw(self.teacher, noise, condition, guidance, steps)
+            mean = self.teacher.solve(noise, condition, guidance, steps)
             spread = torch.zeros_like(mean[:, :1, :1, :1])
             latents = {"mean": mean, "spread": spread, "framing": condition["framing"]}
             self._store(keys, latents, "teacher")
@@ -205,10 +195,14 @@ class Encoder:
         return result
 
     def _embed(self, prompts: Sequence[str]) -> Sequence[str | None]:
-        if not self.family.reads_text:
+        if not self.family.takes_prompts:
             return [None] * len(prompts)
-        models = self.family.source.fingerprint(*self.family.text_components)
-        recipe = [models, self.family.name, str(self.teacher.dtype), self.clip_model]
+        recipe = [
+            self.family.prompt_digest(),
+            self.family.name,
+            str(self.teacher.dtype),
+            self.clip_model,
+        ]
         keys = {prompt: cache_key("text", recipe, prompt) for prompt in prompts}
         if any(key not in self.cache for key in keys.values()):
             texts = self._text_encoder(list(keys))

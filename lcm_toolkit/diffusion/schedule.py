@@ -9,6 +9,7 @@ from diffusers import LCMScheduler
 from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.pipelines.scheduling_flow_map import split_output
 
 PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
 SCHEDULE_KEYS = (
@@ -98,11 +99,7 @@ class NoiseSchedule:
     def estimate(self, output: Tensor, noisy: Tensor, timesteps: Tensor) -> Estimate:
         """Interpret a network's raw output."""
         alpha, sigma = self.coefficients(timesteps)
-        if self.prediction_type == "epsilon":
-            return Estimate((noisy - sigma * output) / alpha, output)
-        if self.prediction_type == "v_prediction":
-            return Estimate(alpha * noisy - sigma * output, sigma * noisy + alpha * output)
-        return Estimate(output, (noisy - alpha * output) / sigma)
+        return Estimate(*split_output(self.prediction_type, output, noisy, alpha, sigma))
 
     def output(self, estimate: Estimate, timesteps: Tensor) -> Tensor:
         """The raw output that means `estimate`."""

@@ -16,8 +16,9 @@ from lcm_toolkit.diffusion.samplers import dpm_solver
 from lcm_toolkit.evaluation.results import Role, Row
 from lcm_toolkit.inference.loading import Located, load_located, pipeline_dtype
 from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
-from lcm_toolkit.models.families import Family
+from lcm_toolkit.models.families import Family, Flow
 from lcm_toolkit.pipelines.few_step import stock_class
+from lcm_toolkit.pipelines.scheduling_few_step import training_of
 
 STEPS = (1, 2, 4)
 
@@ -61,6 +62,8 @@ class Contender:
             options |= {} if self.guidance is None else {"guidance_scale": self.guidance}
             if trial.negative_prompt and self.row.role in ("teacher", "solver"):
                 options["negative_prompt"] = [trial.negative_prompt] * len(numbers)
+        elif getattr(self.pipeline, "classes", None):
+            options = {"prompt": list(map(trial.prompt, numbers)), "guidance_scale": self.guidance}
         self.pipeline.scheduler = self.scheduler
         generators = [trial.generator(number, as_reference) for number in numbers]
         return self.pipeline(
@@ -96,24 +99,28 @@ def student_contenders(
     if student.lora:  # so that it is timed as it would be deployed
         pipeline.fuse_lora()
         pipeline.unload_lora_weights()
-    scale = guidance if student.family.has_guidance_input else 1.0
-    return [
-        Contender(Row(name, role, steps, steps), pipeline, pipeline.scheduler, scale)
-        for steps in STEPS
-    ]
+    family, counts = student.family, STEPS
+    scale = guidance if family.has_guidance_input else 1.0
+    if isinstance(family, Flow):
+        scale, counts = None, tuple(sorted({*STEPS, training_of(family.flow)["steps"]}))
+    return [Contender(Row(name, role, n, n), pipeline, pipeline.scheduler, scale) for n in counts]
 
 
 def teacher_contenders(
     teacher: Family, student_scheduler: Any, guidance: float, steps: int, device: torch.device
 ) -> list[Contender]:
     """The teacher at full steps first, then its two ways to match the student's cost."""
-    pipeline_class = stock_class(PIPELINE_CLASSES[teacher.name].text_to_image)
-    pipeline = build_pipeline(pipeline_class, teacher.source, pipeline_dtype(teacher, device))
-    pipeline, solver = _for_measuring(pipeline.to(device)), dpm_solver(teacher.schedule)
+    if isinstance(teacher, Flow):
+        pipeline = _for_measuring(load_located(Located(teacher, None, {}, None), device=device))
+        solver = student_scheduler = pipeline.scheduler
+    else:
+        pipeline_class = stock_class(PIPELINE_CLASSES[teacher.name].text_to_image)
+        pipeline = build_pipeline(pipeline_class, teacher.source, pipeline_dtype(teacher, device))
+        pipeline, solver = _for_measuring(pipeline.to(device)), dpm_solver(teacher.schedule)
     calls_per_step = 2 if guidance > 1 else 1
     entries = [(Row("Teacher", "teacher", steps, steps * calls_per_step), solver, guidance)]
     entries += [(Row("Undistilled", "undistilled", n, n), student_scheduler, 1.0) for n in STEPS]
-    for calls in (*STEPS, 2 * STEPS[-1]):
+    for calls in () if isinstance(teacher, Flow) else (*STEPS, 2 * STEPS[-1]):
         if calls >= calls_per_step:  # one call is one unguided step: the undistilled row
             entries.append(
                 (Row("DPM-Solver++", "solver", calls // calls_per_step, calls), solver, guidance)

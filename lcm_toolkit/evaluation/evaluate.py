@@ -29,7 +29,7 @@ from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
 from lcm_toolkit.files import read_json, read_json_lines, visible_entries
 from lcm_toolkit.inference.loading import Located, locate
-from lcm_toolkit.models.families import Family, family_of
+from lcm_toolkit.models.families import Family, Flow, family_of
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import default_device, device_name
 from lcm_toolkit.settings import EvaluateSettings
@@ -79,24 +79,29 @@ class Evaluation:
     def __init__(self, settings: EvaluateSettings) -> None:
         self.settings, self.device = settings, default_device()
         self.student = locate(settings.model, settings.teacher)
-        teacher = self.student.teacher
-        if teacher is None:
+        family, teacher = self.student.family, self.student.teacher
+        if teacher is None and not isinstance(family, Flow):
             raise ToolkitError(f"{settings.model} does not name its teacher; give --teacher.")
-        self.teacher: Family = family_of(Teacher(teacher))
-        if (
-            self.teacher.has_guidance_input
-            or self.teacher.reads_text != self.student.family.reads_text
+        self.teacher = teacher and family_of(Teacher(teacher))
+        if self.teacher and (
+            self.teacher.is_few_step
+            or (self.teacher.reads_text, self.teacher.classes)
+            != (family.reads_text, family.classes)
         ):
-            raise ToolkitError(f"{teacher.teacher} cannot be the teacher of {settings.model}.")
-        self.others = {name: locate(name, teacher.teacher) for name in settings.compare}
-        self.real = read_dataset(settings.real, reads_text=False) if settings.real else None
+            raise ToolkitError(
+                f"{self.teacher.source.name} cannot be the teacher of {settings.model}."
+            )
+        self.others = {name: locate(name, teacher and teacher.teacher) for name in settings.compare}
+        self.real_source = settings.real or (None if teacher else self._training_data())
+        self.real = read_dataset(self.real_source, reads_text=False) if self.real_source else None
 
         trained = self.student.manifest.get("sampling", {})
         guidance = settings.guidance or trained.get("guidance_scale", USUAL_GUIDANCE)
-        self.guidance = guidance if self.teacher.reads_text else 1.0
-        resolution = trained.get("resolution", self.teacher.native_resolution)
+        self.guidance = guidance if family.takes_prompts else 1.0
+        resolution = trained.get("resolution", (self.teacher or family).native_resolution)
+        negative_prompt = teacher.negative_prompt if teacher else ""
         self.trial = Trial(
-            self._prompts(), settings.samples, resolution, settings.seed, teacher.negative_prompt
+            self._prompts(), settings.samples, resolution, settings.seed, negative_prompt
         )
         self.cache = Cache(settings.cache_dir)
         self.trained_on_dino = self.student.manifest.get("method") == "add"
@@ -104,16 +109,27 @@ class Evaluation:
         self.judges, self.missing = load_judges(
             settings.metrics + ["resnet"] * adds_resnet,
             settings.clip_model,
-            self.teacher.reads_text,
+            family.reads_text,
             self.device,
         )
 
+    def _training_data(self) -> str:
+        record = self.student.family.source.folder / "run.json"
+        if not record.is_file():
+            raise ToolkitError(
+                f"{self.settings.model} has no teacher to compare with; give --real."
+            )
+        return read_json(record)["settings"]["data"]
+
     def _prompts(self) -> list[str]:
         """Few enough for each to be drawn at least twice, which diversity needs."""
-        if not self.teacher.reads_text:
+        family = self.teacher or self.student.family
+        if not family.takes_prompts:
             return [""]
-        given = self.settings.prompts or default_prompts(self.teacher.source)
+        given = self.settings.prompts or family.classes or default_prompts(family.source)
         prompts = given if isinstance(given, list) else read_prompts(given)
+        if family.classes:
+            family.prompt_encoder(self.device, torch.float32)(prompts)  # refuses unknown classes
         count = self.settings.samples // 2
         if len(prompts) <= count:
             return prompts
@@ -124,19 +140,25 @@ class Evaluation:
         scheduler, students = self._draw_student(self.student, "Student", "student")
         for name, other in self.others.items():
             students += self._draw_student(other, Path(name).name, "other")[1]
-        reference, teachers = self._draw_teacher(scheduler)
+        reference, teachers = (
+            self._draw_teacher(self.teacher, scheduler) if self.teacher else ({}, [])
+        )
         for row, features in teachers + students:
             row.scores = self._score(features, real or reference)
         rows = [row for row, _ in teachers + students]
-        steered = self.student.family.has_guidance_input
+        family, noise_floor = self.student.family, {} if real else rows[0].scores
+        if real and teachers:
+            noise_floor = self._score(teachers[0][1], reference)
         return Comparison(
             rows,
             prompts=[self.trial.prompt(i) for i in range(len(rows[0].pictures))],
             samples=self.trial.samples,
             reference="real images" if real else "other samples of the teacher",
             timing=f"one image from prompt to picture, on {device_name(self.device)}",
-            guidance_scale=(self.guidance if steered else 1.0) if self.teacher.reads_text else None,
-            noise_floor=self._score(teachers[0][1], reference) if real else rows[0].scores,
+            guidance_scale=(self.guidance if family.has_guidance_input else 1.0)
+            if family.reads_text
+            else None,
+            noise_floor=noise_floor,
             missing=self.missing,
             trained_on_dino=self.trained_on_dino and any(isinstance(x, Dino) for x in self.judges),
         )
@@ -150,13 +172,15 @@ class Evaluation:
         self._show_and_time(contenders)
         return contenders[0].scheduler, results
 
-    def _draw_teacher(self, scheduler: Any) -> tuple[Evidence, list[tuple[Row, Evidence]]]:
+    def _draw_teacher(
+        self, teacher: Family, scheduler: Any
+    ) -> tuple[Evidence, list[tuple[Row, Evidence]]]:
         gc.collect()  # the students' pipelines make room
         contenders = teacher_contenders(
-            self.teacher, scheduler, self.guidance, self.settings.teacher_steps, self.device
+            teacher, scheduler, self.guidance, self.settings.teacher_steps, self.device
         )
-        reference = self._cached(contenders[0], as_reference=True)
-        results = [(c.row, self._cached(c, as_reference=False)) for c in contenders]
+        reference = self._cached(teacher, contenders[0], as_reference=True)
+        results = [(c.row, self._cached(teacher, c, as_reference=False)) for c in contenders]
         self._show_and_time(contenders)
         return reference, results
 
@@ -164,8 +188,7 @@ class Evaluation:
         for contender in contenders:
             contender.show_and_time(self.trial, min(COLUMNS, self.trial.samples))
 
-    def _cached(self, contender: Contender, as_reference: bool) -> Evidence:
-        teacher = self.teacher
+    def _cached(self, teacher: Family, contender: Contender, as_reference: bool) -> Evidence:
         weights = teacher.source.fingerprint(
             "unet", *teacher.image_components, *teacher.text_components
         )
@@ -200,7 +223,7 @@ class Evaluation:
                 yield torch.stack(batch), [""] * len(batch)
         if count < self.trial.samples:
             raise ToolkitError(
-                f"{self.settings.real} holds {count} readable images; lower --samples "
+                f"{self.real_source} holds {count} readable images; lower --samples "
                 "to that, so that the noise floor applies."
             )
 

@@ -46,7 +46,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {plural(self.steps, 'step')}"
+        return f"{self.name}, {plural(self.steps, 'step')}" if self.steps else self.name
 
 
 @dataclass

@@ -19,7 +19,8 @@ SHOWN_SETTINGS = {
     *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
     *("lora_rank", "lora_alpha", "skip_steps", "ema_decay", "loss", "seed", "mixed_precision"),
     *("timesteps", "critic_learning_rate", "critic_steps", "adversarial_weight", "weighting"),
-    *("distillation_weight", "distil_in", "discriminator_size"),
+    *("distillation_weight", "distil_in", "discriminator_size", "finish_share"),
+    *("path", "time_sampler", "end_time", "solver", "distance", "grid_size", "jump_share"),
 }
 
 
@@ -28,8 +29,9 @@ def write_card(
 ) -> None:
     family, settings, source = student.family, student.settings, student.family.source
     # A single file borrows its configs from a model that is not its base.
-    is_file = Path(settings.teacher).is_file()
-    repo_id, inherited = (None, {}) if is_file else (source.repo_id, card_metadata(source.folder))
+    is_file = bool(settings.teacher) and Path(settings.teacher).is_file()
+    has_card = settings.teacher and not is_file
+    repo_id, inherited = (source.repo_id, card_metadata(source.folder)) if has_card else (None, {})
     licence = {
         k: inherited[k] for k in ("license", "license_name", "license_link") if k in inherited
     }
@@ -37,7 +39,11 @@ def write_card(
         base_model=repo_id,
         library_name="diffusers",
         pipeline_tag="text-to-image" if family.reads_text else "unconditional-image-generation",
-        tags=["lcm", "distillation", "lcm_toolkit", *(["lora"] if as_lora else [])],
+        tags=[
+            *(["flow-map"] if student.follows_path else ["lcm", "distillation"]),
+            "lcm_toolkit",
+            *(["lora"] if as_lora else []),
+        ],
         **licence,
     )
     templates = Environment(
@@ -53,9 +59,13 @@ def write_card(
         family=family,
         as_lora=as_lora,
         lora_file=LORA_FILE,
-        teacher=repo_id or Path(settings.teacher).name,
+        teacher=settings.preset or repo_id or Path(settings.teacher).name,
         teacher_argument=repr(repo_id or "path/to/teacher"),
         repo=repr(OWN_NAME),
+        # A backtick in a class's name must not end the card's code block.
+        prompt=repr(family.classes[0]).replace("`", r"\x60")
+        if family.classes
+        else '"a lighthouse at dawn"' * family.reads_text,
         single_file=is_file,
         style=settings.style_lora and Path(settings.style_lora).name,
         licence=licence.get("license_name", licence.get("license")),

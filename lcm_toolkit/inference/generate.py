@@ -14,7 +14,8 @@ from lcm_toolkit.settings import GenerateSettings
 
 def generate(settings: GenerateSettings) -> list[Path]:
     student = locate(settings.model, settings.base)
-    if student.family.reads_text and not settings.prompt:
+    family = student.family
+    if family.reads_text and not settings.prompt:
         raise ToolkitError("--prompt is required.")
     given = {
         "num_inference_steps": settings.steps,
@@ -23,17 +24,17 @@ def generate(settings: GenerateSettings) -> list[Path]:
         "width": settings.resolution,
     }
     options = {name: value for name, value in given.items() if value is not None}
-    if not student.family.reads_text and (
-        settings.prompt or options.keys() - {"num_inference_steps"}
-    ):
+    if not family.takes_prompts and (settings.prompt or options.keys() - {"num_inference_steps"}):
         raise ToolkitError("An unconditional model takes no --prompt, --guidance or --resolution.")
+    if family.classes and settings.resolution:
+        raise ToolkitError("This model draws one size only; leave out --resolution.")
 
     pipeline = load_located(student)
     pipeline.set_progress_bar_config(disable=True)
     written = []
     seeds = range(settings.seed, settings.seed + settings.count)
     for prompt, seed in product(settings.prompt or [""], seeds):
-        text = [prompt] if student.family.reads_text else []
+        text = [prompt] if family.takes_prompts else []
         try:
             result = pipeline(*text, generator=torch.Generator().manual_seed(seed), **options)
         except ValueError as error:

@@ -73,6 +73,8 @@ def load_located(
     if pipeline_class is None:
         raise ToolkitError(f"{source.name} has no task {task!r}.")
 
+    if source.has_flow_scheduler:
+        return build_pipeline(pipeline_class, source, dtype).to(device)
     scheduler = source.load("scheduler")
     uses_lcm = (
         student.lora or family.has_guidance_input or type(scheduler).__name__ == "LCMScheduler"

@@ -19,8 +19,8 @@ from lcm_toolkit.inference.engine import Derived, FastDecoder, FastUNet, Sampler
 from lcm_toolkit.pipelines.few_step import (
     FewStepMixin,
     by_keyword,
-    finite_stages,
     raise_if_non_finite,
+    student_call,
 )
 from lcm_toolkit.runtime.attention import kernel_for
 from lcm_toolkit.runtime.graphs import Replayed, room_for_regions
@@ -48,7 +48,7 @@ def optimize(
     is far faster and changes fine detail.
     """
     if not isinstance(getattr(pipe, "unet", None), diffusers.UNet2DConditionModel) or not hasattr(
-        pipe, "vae"
+        pipe, "text_encoder"
     ):
         raise ToolkitError("optimize takes an SD or SDXL pipeline whose U-Net is not yet compiled.")
     kernel_for(pipe.unet, attention, pipe.unet.device, pipe.unet.dtype)
@@ -137,7 +137,7 @@ class Optimized:
             if is_direct(self, self.unoptimized_class, arguments):
                 with self._engine.text_replayed(self):
                     return call_directly(self, self._engine.sampler(self), arguments)
-            with self._engine.twins_in_place(self), finite_stages(self):
+            with self._engine.twins_in_place(self), student_call(self):
                 return stock_call(**arguments)
 
 

@@ -6,13 +6,13 @@ import torch
 
 from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.pipelines import (
+    pipeline_flow,
     pipeline_pixel,
     pipeline_sd,
     pipeline_sd_img2img,
     pipeline_sdxl,
     pipeline_sdxl_img2img,
 )
-from lcm_toolkit.pipelines.few_step import stock_class
 
 
 class Tasks(NamedTuple):
@@ -24,6 +24,7 @@ PIPELINE_CLASSES = {
     "sd": Tasks(pipeline_sd.FewStepPipeline, pipeline_sd_img2img.FewStepImg2ImgPipeline),
     "sdxl": Tasks(pipeline_sdxl.FewStepPipeline, pipeline_sdxl_img2img.FewStepImg2ImgPipeline),
     "pixel": Tasks(pipeline_pixel.FewStepPipeline, None),
+    "flow": Tasks(pipeline_flow.FewStepPipeline, None),
 }
 
 
@@ -31,7 +32,7 @@ def build_pipeline(
     pipeline_class: Any, source: ModelSource, dtype: torch.dtype = torch.float32, **given: Any
 ) -> Any:
     """Load from `source` whichever of the pipeline's parts are not `given`."""
-    components, options = pipeline_class._get_signature_keys(stock_class(pipeline_class))
+    components, options = pipeline_class._get_signature_keys(pipeline_class)
     parts = {
         name: source.load(name, dtype) if source.has(name) else None
         for name in components

@@ -17,9 +17,9 @@ from lcm_toolkit.diffusion.randomness import Draws, seeded
 from lcm_toolkit.diffusion.schedule import per_sample
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.adversarial import Adversarial
-from lcm_toolkit.methods.base import Loss, Turn
+from lcm_toolkit.methods.base import Extras, Loss, Turn
 from lcm_toolkit.methods.settings import AddSettings
-from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.models.autoencoder import Autoencoder, tracked_decoder_bytes
 from lcm_toolkit.models.dino import TAPS, DinoFeatures, DinoSource
 from lcm_toolkit.models.discriminators import FeatureHead, SpectralConv
 from lcm_toolkit.models.families import Condition, Family
@@ -30,6 +30,8 @@ R1_EVERY = 4
 # NFSD (arXiv 2310.17590): above this share of the schedule, it also steers from poor pictures.
 NFSD_SWITCH = 0.2
 NFSD_PROMPT = "blurry, grainy, washed out, low resolution, badly drawn, unrealistic"
+# For memory estimates, as on DINOv2-small.
+DINO_PARAMETERS, HEAD_PARAMETERS, DINO_NUMBERS_PER_PIXEL = 22_000_000, 8_000_000, 600
 
 
 def judge(heads: nn.Module, features: Sequence[Tensor], condition: Tensor) -> Tensor:
@@ -58,6 +60,14 @@ class AdversarialDiffusion(Adversarial):
             raise ToolkitError(
                 "--clip-model and --weighting nfsd need a teacher that takes prompts."
             )
+
+    @classmethod
+    def extras(cls, settings: AddSettings, family: Family, dtype: torch.dtype) -> Extras:
+        return Extras(
+            HEAD_PARAMETERS,
+            DINO_NUMBERS_PER_PIXEL * settings.discriminator_size**2,
+            4 * DINO_PARAMETERS + tracked_decoder_bytes(family, settings.resolution, dtype),
+        )
 
     def prepare(self, embed: Callable[[str], Condition]) -> None:
         super().prepare(embed)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lcm_toolkit.diffusion.samplers import SAMPLING_STEPS, lcm_scheduler
@@ -17,7 +16,7 @@ class Adversarial(Method):
 
     def __init__(self, settings: Any, networks: Networks) -> None:
         super().__init__(settings, networks)
-        self.device = networks.schedule.alphas.device
+        self.device = networks.student.device
         scheduler = lcm_scheduler(networks.schedule, networks.grid_spacing)
         scheduler.set_timesteps(SAMPLING_STEPS)
         self.visited: list[int] = scheduler.timesteps.tolist()
@@ -39,5 +38,4 @@ class Adversarial(Method):
         return super().stored() | {"critic_buffers": dict(self.head.named_buffers())}
 
     def guidance_for(self, batch: Tensor) -> Tensor | None:
-        scale = self.settings.usual_guidance
-        return torch.full((len(batch),), scale, device=self.device) if scale > 1 else None
+        return self.networks.teacher.scales(self.settings.usual_guidance, batch)

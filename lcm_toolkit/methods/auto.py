@@ -4,7 +4,6 @@ Consistency distillation gets near the teacher in a fraction of the time that ma
 then levels off, with less variety than the teacher. Matching goes on from there and restores it.
 """
 
-import torch
 from torch import Tensor
 
 from lcm_toolkit.diffusion.randomness import Draws
@@ -46,7 +45,7 @@ class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
 
     def guidance_for(self, batch: Tensor) -> Tensor | None:
         scale = 1 + (self.settings.usual_guidance - 1) * self.settings.finish_guidance_share
-        return torch.full((len(batch),), scale, device=self.device) if scale > 1 else None
+        return self.networks.teacher.scales(scale, batch)
 
     def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss:
         part = LatentConsistency if turn == CONSISTENCY_TURN else DistributionMatching

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lcm_toolkit.diffusion.randomness import Draws
 from lcm_toolkit.models.families import Condition, Family
-from lcm_toolkit.models.networks import Networks, Weights
+from lcm_toolkit.models.networks import EXPORTED, Networks, Weights
 
 
 class Turn(NamedTuple):
@@ -30,6 +31,19 @@ class Loss(NamedTuple):
     figures: Mapping[str, Tensor] = {}
 
 
+class Extras(NamedTuple):
+    """What a method keeps in memory besides its U-Nets."""
+
+    trained_parameters: int = 0
+    activations_per_sample: int = 0
+    fixed_bytes: int = 0
+
+
+def comes_up(number: int, share: float) -> bool:
+    """True for an evenly spread `share` of the whole numbers."""
+    return int((number + 1) * share) > int(number * share)
+
+
 class Method(ABC):
     """A method turns a batch into a loss. Devices, logging and checkpoints are not its concern."""
 
@@ -47,13 +61,18 @@ class Method(ABC):
     def check(cls, settings: Any, family: Family) -> None:
         """Refuse impossible settings, before any weights are loaded."""
 
+    @classmethod
+    def extras(cls, settings: Any, family: Family, dtype: torch.dtype) -> Extras:
+        return Extras()
+
     def prepare(self, embed: Callable[[str], Condition]) -> None:
         """Load what else the method needs. `embed` gives the text of a guidance branch."""
         self.networks.teacher.unconditional = embed(self.settings.negative_prompt)
 
     def stored(self) -> dict[str, dict[str, Any]]:
         """The tensors that a checkpoint must hold besides the optimisers', by file."""
-        return self.players | {"target": self.networks.averaged}
+        averages = self.networks.averages.items()
+        return self.players | {role: average.weights for role, average in averages}
 
     def checkpoint_gradients(self) -> None:
         for denoiser in filter(None, (self.networks.student, self.networks.critic)):
@@ -74,5 +93,12 @@ class Method(ABC):
     @abstractmethod
     def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss: ...
 
+    def target_decay(self) -> float:
+        return self.settings.ema_decay
+
     def after_step(self) -> None:
-        self.networks.update_target()
+        # A young export average is shorter, so that it holds nothing of the random start.
+        exported = min(self.settings.exported_average, self.step / (self.step + 10))
+        decays = {"target": self.target_decay(), EXPORTED: exported}
+        for role, average in self.networks.averages.items():
+            average.update(self.networks.trainable, decays[role])

@@ -7,16 +7,17 @@ from real Stable Diffusion weights: what suits a small teacher would wreck those
 from typing import Any, Literal, TypeVar
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.earlier_student import EarlierStudent
-from lcm_toolkit.models.families import Family
+from lcm_toolkit.models.families import Family, Flow
 
 Size = Literal["small", "medium", "large"]
 SettingsT = TypeVar("SettingsT", bound=MethodSettings)
 
 # fmt: off
 COLUMNS: tuple[Size, ...] = ("small", "medium", "large")
-TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
+# A row that is not a tuple holds for every size.
+TABLE: dict[str, dict[str, Any]] = {
     "all": {
         "max_steps":           (1000,     1000,     1000),
         "batch_size":          (16,       8,        12),
@@ -39,6 +40,15 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "guidance":            ([1.0, 5.0], [1.0, 5.0], [6.0, 16.0]),
         "ema_decay":           (0.5,      0.5,      0.95),
         "guidance_boost":      (30.0,     30.0,     1.0),
+    },
+    "scratch": {
+        "max_steps":           (3000,     100_000,  400_000),
+        "batch_size":          (32,       256,      256),
+        "learning_rate":       (4e-3,     1e-4,     1e-4),
+        "learning_rate_decay": ("linear", "constant", "constant"),
+        "warmup_steps":        (50,       0,        0),
+        "export_decay":        (0.0,      0.9999,   0.9999),
+        "guidance_boost":      1.0,
     },
     # A method's own rows override those above.
     "add": {
@@ -87,6 +97,96 @@ TABLE: dict[str, dict[str, tuple[Any, Any, Any]]] = {
         "finish_learning_rate": (5e-5,     1e-5,     5e-7),
         "critic_learning_rate": (2e-4,     4e-5,     5e-7),
     },
+    "flow map": {
+        "ema_decay":            0.0,
+        "guidance_boost":       1.0,
+        "adam_beta2":           (0.99,     0.999,    0.999),
+        "time_scale":           (10.0,     1.0,      1.0),
+        "path":                 "linear",
+        "data_spread":          1.0,
+        "time_sampler":         "uniform",
+        "time_mean":            -0.4,
+        "time_deviation":       1.0,
+        "one_step_share":       0.0,
+        "end_time":             "fixed",
+        "gradual_share":        (0.2,      0.033,    0.017),
+        "solver":               "ddim",
+        "curriculum":           "root",
+        "distance":             "l2",
+        "gap_weighting":        False,
+        "adaptive_power":       0.0,
+        "adaptive_constant":    0.01,
+        "learned_weighting":    False,
+        "tangent_warmup":       0.0,
+    },
+    "flow map lora": {
+        "export_decay":         0.0,
+    },
+    "flow map full": {
+        "export_decay":         0.0,
+    },
+    "cd": {
+        "path":                 "edm",
+        "data_spread":          0.5,
+        "solver":               "heun",
+        "grid_size":            ([10],     [18],     [40]),
+    },
+    "cd full": {
+        "ema_decay":            (0.5,      0.5,      0.95),
+    },
+    "ct": {
+        "path":                 "edm",
+        "data_spread":          0.5,
+        "grid_size":            ([2, 20],  [2, 151], [2, 201]),
+        "ema_decay":            (0.5,      0.9,      0.95),
+    },
+    "ict": {
+        "path":                 "edm",
+        "data_spread":          0.5,
+        "time_sampler":         "lognormal",
+        "time_mean":            -1.1,
+        "time_deviation":       2.0,
+        "curriculum":           "doubling",
+        "grid_size":            ([11, 41], [11, 1281], [11, 1281]),
+        "distance":             "huber",
+        "gap_weighting":        True,
+    },
+    "imm": {
+        "data_spread":          0.5,
+        "time_scale":           (10.0,     1000.0,   1000.0),
+        "end_time":             "random",
+        "grid_size":            ([129],    [4097],   [4097]),
+        "distance":             "mmd",
+    },
+    "scm": {
+        "path":                 "cosine",
+        "data_spread":          0.5,
+        "time_sampler":         "lognormal",
+        "time_mean":            -1.0,
+        "time_deviation":       1.4,
+        "learned_weighting":    True,
+        "tangent_warmup":       0.025,
+    },
+    "shortcut": {
+        "end_time":             "random",
+        "jump_share":           (0.25,     0.125,    0.125),
+        "finest_steps":         (16,       128,      128),
+        "ema_decay":            (0.0,      0.999,    0.999),
+    },
+    "meanflow": {
+        "adam_beta2":           0.95,
+        "time_sampler":         "lognormal",
+        "end_time":             "random",
+        "jump_share":           0.25,
+        "adaptive_power":       1.0,
+    },
+    "esc": {
+        "end_time":             "gradual",
+        "adaptive_constant":    0.001,
+        "learned_weighting":    True,
+        "plug_in_share":        (0.5,      0.5,      0.2),
+        "class_group_size":     (8,        32,       32),
+    },
 }
 # fmt: on
 
@@ -108,23 +208,28 @@ def resolve(
     A resumed run passes the defaults that it started with as `earlier`.
     """
     given, column = settings.model_dump(exclude_unset=True), COLUMNS.index(size_of(family))
-    usual_rank = TABLE["lora"]["lora_rank"][column] if settings.uses_lora else 0
+    is_flow = isinstance(family, Flow)
+    usual_rank = TABLE["lora"]["lora_rank"][column] if settings.uses_lora and not is_flow else 0
     asked_rank = (earlier | given).get("lora_rank")
     rank = usual_rank if asked_rank is None else asked_rank
     if start:
         rank = start.rank_for(asked_rank, usual_rank)
-    trained = "lora" if rank else "full"
+    trained = "scratch" if settings.preset else "lora" if rank else "full"
     rows = TABLE["all"] | TABLE[trained]
     if settings.uses_lora:
         rows["guidance"] = TABLE["lora"]["guidance"]
-    rows |= TABLE.get(settings.method, {}) | TABLE.get(f"{settings.method} {trained}", {})
+    for group in (*settings.shared_defaults, settings.method):
+        rows |= TABLE.get(group, {}) | TABLE.get(f"{group} {trained}", {})
+    if not family.reads_text:
+        rows |= {"guidance": [1.0], "weighting": "exponential"}
+    if family.image_components:
+        rows["data_spread"] = 1.0  # as latents are scaled
     values = {
-        name: row[column] for name, row in rows.items() if name in type(settings).model_fields
+        name: row[column] if isinstance(row, tuple) else row
+        for name, row in rows.items()
+        if name in type(settings).model_fields
     }
     values["resolution"] = family.native_resolution or None
-    if not family.reads_text:
-        values["guidance"] = [1.0]
-        values |= {"weighting": "exponential"} if "weighting" in values else {}
     if settings.max_minutes:
         del values["max_steps"]
     values |= {"lora_rank": rank, "lora_alpha": rank or None}
@@ -135,14 +240,22 @@ def resolve(
 
 
 def _check(settings: MethodSettings, family: Family) -> None:
-    name = settings.teacher
-    if family.has_guidance_input:
-        raise ToolkitError(f"{name} is already a distilled LCM; use its teacher instead.")
+    name = settings.teacher or settings.preset
+    if family.is_few_step:
+        raise ToolkitError(f"{name} is already a few-step model; use its teacher instead.")
+    if isinstance(family, Flow) and not settings.follows_path:
+        raise ToolkitError(f"{name} is a flow model, which cd, scm and meanflow distil.")
+    if (
+        settings.teacher
+        and isinstance(family, Flow)
+        and settings.resolution != family.native_resolution
+    ):
+        raise ToolkitError(f"{name} draws one size only; leave out --resolution.")
     if not settings.resolution or settings.resolution % family.resolution_multiple:
         raise ToolkitError(
             f"--resolution must be a multiple of {family.resolution_multiple} for {name}."
         )
-    if not family.reads_text and max(settings.guidance) > 1:
+    if not family.takes_prompts and max(settings.guidance) > 1:
         raise ToolkitError(f"{name} is unconditional, so --guidance does not apply; leave it out.")
     if settings.negative_prompt and max(settings.guidance) == 1:
         raise ToolkitError("--negative-prompt has no effect unless --guidance is above 1.")
@@ -151,7 +264,7 @@ def _check(settings: MethodSettings, family: Family) -> None:
             "A LoRA has no guidance input: give --guidance one value, or train all weights with "
             "the method lcm."
         )
-    if settings.lora_rank and settings.ema_decay:
-        raise ToolkitError("A LoRA is its own target, so --ema-decay must be 0; leave it out.")
+    if settings.lora_rank and (settings.ema_decay or settings.exported_average):
+        raise ToolkitError("A LoRA keeps no average; leave out --ema-decay and --export-decay.")
     if settings.lora_alpha and not settings.lora_rank:
         raise ToolkitError("--lora-alpha needs a LoRA: use the method lcm-lora or --lora-rank.")

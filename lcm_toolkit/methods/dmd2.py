@@ -19,7 +19,7 @@ from lcm_toolkit.diffusion.samplers import jump_and_renoise
 from lcm_toolkit.diffusion.schedule import Estimate
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.adversarial import Adversarial
-from lcm_toolkit.methods.base import Loss, Turn
+from lcm_toolkit.methods.base import Extras, Loss, Turn
 from lcm_toolkit.methods.settings import Dmd2Settings
 from lcm_toolkit.models.discriminators import BottleneckHead
 from lcm_toolkit.models.families import Condition, Family
@@ -50,6 +50,10 @@ class DistributionMatching(Adversarial):
             raise ToolkitError(
                 f"{settings.method} needs a U-Net with a middle block; {settings.teacher} has none."
             )
+
+    @classmethod
+    def extras(cls, settings: Dmd2Settings, family: Family, dtype: torch.dtype) -> Extras:
+        return Extras(trained_parameters=18 * family.bottleneck_width**2)
 
     def prepare(self, embed: Callable[[str], Condition]) -> None:
         super().prepare(embed)

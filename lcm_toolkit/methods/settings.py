@@ -1,58 +1,14 @@
 """The methods by name, with their own settings. Free of torch, like the common settings."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.settings import BY_MODEL, Location, TrainSettings, read_config
-
-
-class MethodSettings(TrainSettings):
-    method: ClassVar[str]
-    implementation: ClassVar[str]
-    uses_lora: ClassVar[bool]
-    has_critic_denoiser: ClassVar[bool] = False
-    decodes_per_sample: ClassVar[int] = 0
-    # Whether its student may lose its variety, which validation must then watch.
-    can_collapse: ClassVar[bool] = False
-
-    ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
-    """Decay of the target network's weights; 0 uses the student itself."""
-    guidance_boost: Annotated[float, Field(ge=1)] = BY_MODEL
-    """Above 1, the guidance input learns this much faster, and from its smooth features only."""
-
-    @model_validator(mode="after")
-    def _check_guidance_order(self) -> Self:
-        if self.guidance and self.guidance[0] > self.guidance[-1]:
-            raise ValueError("--guidance takes the lower end of its range first.")
-        return self
-
-    def peak_rate(self, player: str) -> float:
-        return self.learning_rate
-
-    def adam_betas(self, player: str) -> tuple[float, float]:
-        return 0.9, 0.999
-
-    @property
-    def has_own_timesteps(self) -> bool:
-        """Whether the student needs other timesteps than a default LCMScheduler's."""
-        return False
-
-    @property
-    def batches_per_step(self) -> int:
-        return 1
-
-    @property
-    def samples_per_group(self) -> int:
-        """Consecutive samples that belong in one pass."""
-        return 1
-
-    @property
-    def passes_per_sample(self) -> float:
-        """A step's U-Net work per sample of its batch, roughly, in forward passes."""
-        return 6
+from lcm_toolkit.methods import flow_settings
+from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.settings import BY_MODEL, Location, read_config
 
 
 class LcmSettings(MethodSettings):
@@ -139,6 +95,10 @@ class AddSettings(AdversarialSettings):
     def adam_betas(self, player: str) -> tuple[float, float]:
         return 0.0, 0.99
 
+    @property
+    def extra_text_model(self) -> str | None:
+        return self.clip_model
+
 
 class Dmd2Settings(AdversarialSettings):
     """Distribution matching with a GAN term, as in DMD2."""
@@ -183,7 +143,10 @@ class AutoSettings(Dmd2Settings, LcmSettings):
 
 METHODS: dict[str, type[MethodSettings]] = {
     settings.method: settings
-    for settings in (LcmLoraSettings, LcmSettings, AddSettings, Dmd2Settings, AutoSettings)
+    for settings in (
+        *(LcmLoraSettings, LcmSettings, AddSettings, Dmd2Settings, AutoSettings),
+        *flow_settings.METHODS,
+    )
 }
 
 

@@ -12,11 +12,21 @@ from lcm_toolkit.runtime.graphs import recomputed
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
 PIXELS_PER_CALL, TRACKED_PIXELS = 1024**2, 512**2
+# What a decoder keeps for its backward pass, per pixel and outermost channel.
+DECODER_NUMBERS = 32
 
 
 def vae_dtype(dtype: torch.dtype) -> torch.dtype:
     """Never fp16, which SDXL's VAE overflows."""
     return torch.float32 if dtype == torch.float16 else dtype
+
+
+def tracked_decoder_bytes(family: Family, resolution: int, dtype: torch.dtype) -> int:
+    """The activations of the one part of a batch that is decoded with gradients at a time."""
+    if not family.image_components:
+        return 0
+    width = family.source.config("vae")["block_out_channels"][0]
+    return DECODER_NUMBERS * width * max(TRACKED_PIXELS, resolution**2) * vae_dtype(dtype).itemsize
 
 
 class Autoencoder:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lcm_toolkit.diffusion.samplers import jump_and_renoise, lcm_scheduler, solve_ode
 from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule, per_sample
 from lcm_toolkit.models.families import Condition, Family
 from lcm_toolkit.runtime.graphs import recomputed
@@ -37,7 +39,10 @@ def smooth_guidance_features(span: float) -> Tensor:
 
 
 def add_guidance_input(unet: nn.Module) -> nn.Module:
-    """Give the U-Net a guidance input of zero weight, so that it still computes what it did."""
+    """Give the U-Net a guidance input of zero weight, so that it still computes what it did.
+
+    A student that is told where its jump ends reads that through this input instead.
+    """
     first = unet.get_submodule("time_embedding.linear_1").weight
     assert isinstance(first, Tensor)
     projection = nn.Linear(GUIDANCE_FEATURES, first.shape[1], bias=False).to(first)
@@ -72,6 +77,13 @@ class Denoiser:
     guidance_mask: Tensor | None = None
     # Guidance's second branch; entries it lacks, such as SDXL's framing, are shared.
     unconditional: Condition = field(default_factory=dict)
+    # How `sample` runs it: the gap between the timesteps to choose from, and the guidance.
+    grid_spacing: int = 0
+    sampling_guidance: float = 1.0
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.unet.parameters()).device
 
     def __call__(
         self, noisy: Tensor, timesteps: Tensor, condition: Condition, guidance: Tensor | None = None
@@ -80,12 +92,32 @@ class Denoiser:
         arguments = self.family.unet_arguments(condition)
         if self.guidance_mask is not None and guidance is not None:
             arguments["timestep_cond"] = guidance_features(guidance) * self.guidance_mask
+        return self.schedule.estimate(self.output(noisy, timesteps, arguments), noisy, timesteps)
+
+    def output(self, noisy: Tensor, timesteps: Tensor, arguments: dict[str, Any]) -> Tensor:
         sample = noisy.contiguous(memory_format=torch.channels_last)
         if self.dtype != torch.float32:
             sample = sample.to(self.dtype)
         with autocast(noisy.device, self.dtype):
-            output = self.unet(sample, timesteps, **arguments).sample
-        return self.schedule.estimate(output.to(noisy.dtype), noisy, timesteps)
+            return self.unet(sample, timesteps, **arguments).sample.to(noisy.dtype)
+
+    @staticmethod
+    def scales(guidance: float, batch: Tensor) -> Tensor | None:
+        """One guidance for a whole batch, as `guided` takes it."""
+        return torch.full((len(batch),), guidance, device=batch.device) if guidance > 1 else None
+
+    def solve(self, noise: Tensor, condition: Condition, guidance: float, steps: int) -> Tensor:
+        """A teacher's many-step samples."""
+        denoise = partial(self.guided, condition=condition, guidance=self.scales(guidance, noise))
+        return solve_ode(denoise, self.schedule, noise, steps)
+
+    def sample(self, noises: Tensor, condition: Condition, steps: int) -> Tensor:
+        """Few-step samples, as the pipeline draws them. Step `i` adds `noises[i]`."""
+        scheduler = lcm_scheduler(self.schedule, self.grid_spacing)
+        scheduler.set_timesteps(steps)
+        guidance = torch.full((noises.shape[1],), self.sampling_guidance, device=noises.device)
+        denoise = partial(self, condition=condition, guidance=guidance)
+        return jump_and_renoise(denoise, self.schedule, noises, scheduler.timesteps.tolist())
 
     def guided(
         self, noisy: Tensor, timesteps: Tensor, condition: Condition, guidance: Tensor | None

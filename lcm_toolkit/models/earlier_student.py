@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT, bake_guidance
-from lcm_toolkit.models.families import Family
+from lcm_toolkit.models.families import Family, Flow
 from lcm_toolkit.models.lora import LoraFactors, factor_names, load_lora
 from lcm_toolkit.models.source import ModelSource, lora_file_of
 from lcm_toolkit.pipelines.scheduling_few_step import training_of
@@ -24,6 +24,10 @@ class EarlierStudent:
         self.name, self.family = name, family
         source = None if Path(name).is_file() else ModelSource(name)
         self.pipeline = source if source and source.is_pipeline else None
+        if isinstance(family, Flow) or (self.pipeline and self.pipeline.has_flow_scheduler):
+            raise ToolkitError(
+                "--init is for students of diffusion models that LCMScheduler samples."
+            )
         if not (self.pipeline or family.loads_lora_files):
             raise ToolkitError(f"--init {name} is not a diffusers folder, as a pixel student is.")
 

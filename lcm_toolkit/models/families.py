@@ -1,8 +1,8 @@
-"""What differs between SD, SDXL and pixel U-Nets. Nothing outside models/ and export/ knows."""
+"""What differs between SD, SDXL, pixel U-Nets and flow models."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.models.presets import Preset
 from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.pipelines.pipeline_flow import class_numbers
+from lcm_toolkit.pipelines.scheduling_few_step import training_of
 
 # Named tensors with one row per sample. Only the family knows what they mean.
 Condition = dict[str, Tensor]
@@ -68,12 +71,30 @@ class Family:
             )
         if not self.image_components and config.in_channels not in (1, 3):
             raise ToolkitError(f"{source.name} has no VAE, yet draws neither grey nor RGB pixels.")
-        if self.skeleton.class_embedding is not None:
+        if self.skeleton.class_embedding is not None and not self.classes:
             raise ToolkitError(f"{source.name} is class-conditional, which is not supported.")
 
     @property
     def reads_text(self) -> bool:
         return bool(self.text_encoders)
+
+    @property
+    def classes(self) -> list[str]:
+        return []
+
+    @property
+    def takes_prompts(self) -> bool:
+        """Text, or the name of a class."""
+        return self.reads_text or bool(self.classes)
+
+    def prompt_encoder(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[Sequence[str]], Condition]:
+        return TextEncoder(self, device, dtype)
+
+    def prompt_digest(self) -> str:
+        """Changes when a prompt's condition would."""
+        return self.source.fingerprint(*self.text_components)
 
     @property
     def text_components(self) -> tuple[str, ...]:
@@ -125,12 +146,28 @@ class Family:
         return self.skeleton.config.get("time_cond_proj_dim") is not None
 
     @property
+    def is_few_step(self) -> bool:
+        return self.has_guidance_input
+
+    @property
+    def takes_second_time(self) -> bool:
+        """Whether its network has a `timestep_cond` argument."""
+        return self.reads_text
+
+    @property
     def bottleneck_width(self) -> int:
         return self.skeleton.config.block_out_channels[-1]
 
+    def noise_config(self) -> dict[str, Any]:
+        return self.schedule.config
+
+    def summary(self) -> str:
+        zero_snr = ", zero terminal SNR" if self.schedule.config["rescale_betas_zero_snr"] else ""
+        return self.schedule.prediction_type + zero_snr
+
     def digest(self) -> str:
         """Changes when the U-Net's weights or its noise schedule do."""
-        betas = hashlib.sha256(json.dumps(self.schedule.config, sort_keys=True).encode())
+        betas = hashlib.sha256(json.dumps(self.noise_config(), sort_keys=True).encode())
         return f"{self.source.weights_digest('unet')}-{betas.hexdigest()[:16]}"
 
     def latent_shape(self, resolution: int) -> tuple[int, int, int]:
@@ -204,8 +241,68 @@ class StableDiffusionXL(StableDiffusion):
         return super().unet_arguments(condition) | {"added_cond_kwargs": added}
 
 
+class Flow(Family):
+    """A U-Net or SiT on a continuous path, in pixels or latents, with or without classes."""
+
+    name = "flow"
+
+    @cached_property
+    def flow(self) -> Any:
+        """Its scheduler. A preset has none until a method gives it a path."""
+        return self.source.load("scheduler") if self.source.has("scheduler") else None
+
+    @cached_property
+    def classes(self) -> list[str]:
+        if isinstance(self.source, Preset):
+            return self.source.classes
+        return training_of(self.flow).get("classes", [])
+
+    def prompt_encoder(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[Sequence[str]], Condition]:
+        def encode(names: Sequence[str]) -> Condition:
+            try:
+                return {"label": class_numbers(list(names), self.classes)}
+            except ValueError as error:
+                raise ToolkitError(f"{error}.") from error
+
+        return encode
+
+    def prompt_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.classes).encode()).hexdigest()
+
+    @property
+    def resolution_multiple(self) -> int:
+        patch = self.skeleton.config.get("patch_size")
+        return self.downscale * patch if patch else super().resolution_multiple
+
+    @property
+    def bucket_step(self) -> int:
+        return 0
+
+    @property
+    def is_few_step(self) -> bool:
+        return bool(self.flow and (self.flow.config.restarts or self.flow.config.reads_end))
+
+    @property
+    def takes_second_time(self) -> bool:
+        return True
+
+    def noise_config(self) -> dict[str, Any]:
+        return self.flow.config.network if self.flow else {}
+
+    def summary(self) -> str:
+        classes = f"{len(self.classes):,} classes" if self.classes else "no classes"
+        return f"{self.skeleton.num_parameters() / 1e6:.3g}M parameters, {classes}"
+
+    def unet_arguments(self, condition: Condition) -> dict[str, Any]:
+        return {"encoder_hidden_states": None, "class_labels": condition.get("label")}
+
+
 def family_of(source: ModelSource) -> Family:
     """Recognise a pipeline by its parts, since its class name may be anything."""
+    if isinstance(source, Preset) or (source.has_flow_scheduler and not source.has("text_encoder")):
+        return Flow(source)
     unet = source.index["unet"][1] if source.has("unet") else None
     if unet == "UNet2DModel" and not source.has("vqvae"):
         return Family(source)
@@ -213,5 +310,5 @@ def family_of(source: ModelSource) -> Family:
         return (StableDiffusionXL if source.has("text_encoder_2") else StableDiffusion)(source)
     raise ToolkitError(
         f"{source.name} is a {source.index.get('_class_name')}; the supported models are SD1.x, "
-        "SD2.x, SDXL base and unconditional pixel U-Nets."
+        "SD2.x, SDXL base, unconditional pixel U-Nets, and those trained here from scratch."
     )

@@ -6,22 +6,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lcm_toolkit.diffusion.randomness import seeded
 from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE, SAMPLING_STEPS
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input, smooth_guidance_features
+from lcm_toolkit.models.dropout import Dropout
 from lcm_toolkit.models.earlier_student import EarlierStudent
-from lcm_toolkit.models.families import Family
+from lcm_toolkit.models.families import Family, Flow
+from lcm_toolkit.models.flow_denoiser import FlowDenoiser, flow_scheduler
 from lcm_toolkit.models.lora import with_adapters
+from lcm_toolkit.pipelines.scheduling_flow_map import FlowMapScheduler
 from lcm_toolkit.runtime.attention import kernel_for, set_attention
 from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
 from lcm_toolkit.runtime.sharding import own_slice, shard
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
 Weights = dict[str, nn.Parameter]
+# The role, and checkpoint part, of the average that stands for the student.
+EXPORTED = "average"
 
 # An epsilon network's errors reach its clean estimate times 1 / alpha: at most 15 in Stable
 # Diffusion, but 157 at the end of DDPM's linear schedule.
@@ -51,27 +56,72 @@ def student_schedule(family: Family, uses_lora: bool) -> NoiseSchedule:
     return schedule.truncated(usable // spacing * spacing)
 
 
+def training_flow(family: Family, settings: Any) -> FlowMapScheduler:
+    """The path that a flow-map method trains along."""
+    taught: Any = None
+    if settings.teacher:
+        uses_lora = settings.lora_rank > 0
+        taught = family.flow if isinstance(family, Flow) else student_schedule(family, uses_lora)
+    return flow_scheduler(family, settings, taught)
+
+
+def needs_flow_scheduler(family: Family, settings: Any) -> bool:
+    """A diffusion teacher's student that always jumps to data is an LCM, whatever its method."""
+    return isinstance(family, Flow) or settings.reads_end
+
+
+def prepared_student(unet: Any, family: Family, settings: Any) -> Any:
+    """Add the input that it reads besides the teacher's, if any."""
+    if settings.reads_end:
+        projection = add_guidance_input(unet).requires_grad_(True).float()
+        if settings.preset:
+            projection.reset_parameters()  # type: ignore[operator]
+    elif family.reads_text and not settings.lora_rank:
+        # Even at a fixed guidance: its presence stops stock pipelines guiding again.
+        add_guidance_input(unet).requires_grad_(settings.guidance[-1] > settings.guidance[0])
+    return unet
+
+
+@dataclass
+class Average:
+    """A moving average of the student."""
+
+    denoiser: Denoiser
+    weights: Weights
+
+    def update(self, student: Weights, decay: float) -> None:
+        update: Any = get_ema_multi_avg_fn(decay)
+        update(*(list(map(own_slice, x.values())) for x in (self.weights, student)), None)
+
+
 @dataclass
 class Networks:
+    # With no teacher, the student stands in for it.
     teacher: Denoiser
     student: Denoiser
-    target: Denoiser
     # A second denoiser that learns, for the methods that want one.
     critic: Denoiser | None
-    schedule: NoiseSchedule
-    grid_spacing: int
+    averages: dict[str, Average]
     trainable: Weights
     critic_weights: Weights
-    # The target's own copies of the trainable weights, if it keeps a moving average.
-    averaged: Weights
-    ema_decay: float
+    # The student's network in a form that can be differentiated forwards, for those that do.
+    unfused_student: Any
 
-    def update_target(self) -> None:
-        if self.averaged:
-            update: Any = get_ema_multi_avg_fn(self.ema_decay)
-            update(
-                *(list(map(own_slice, x.values())) for x in (self.averaged, self.trainable)), None
-            )
+    @property
+    def schedule(self) -> NoiseSchedule:
+        return self.student.schedule
+
+    @property
+    def grid_spacing(self) -> int:
+        return self.student.grid_spacing
+
+    @property
+    def target(self) -> Denoiser:
+        return self.averages["target"].denoiser if "target" in self.averages else self.student
+
+    @property
+    def exported(self) -> Denoiser:
+        return self.averages[EXPORTED].denoiser if EXPORTED in self.averages else self.student
 
 
 def build_networks(
@@ -82,67 +132,85 @@ def build_networks(
     start: EarlierStudent | None,
 ) -> Networks:
     """`settings` are a method's. Frozen weights are held in `dtype`, trainable ones in fp32."""
-    lora_rank, ema_decay, sharded = settings.lora_rank, settings.ema_decay, settings.fsdp
-    span, mask = settings.guidance[-1] - settings.guidance[0], None
+    sharded, span, mask = settings.fsdp, settings.guidance[-1] - settings.guidance[0], None
     if span:
         mask = smooth_guidance_features(span if settings.guidance_boost > 1 else 0)
-    frozen = _placed(family.source.load("unet", dtype), device)
-
-    def learner() -> Any:
-        if lora_rank:
-            return with_adapters(frozen, lora_rank, settings.lora_alpha)
-        return family.source.load("unet").requires_grad_(True)
-
-    with seeded(settings.seed):
-        unets = {"student": learner()}
-        if family.reads_text and not lora_rank:
-            # Even at a fixed guidance: its presence stops stock pipelines guiding again.
-            add_guidance_input(unets["student"]).requires_grad_(span > 0)
-        if settings.has_critic_denoiser:
-            unets["critic"] = learner()
-        if start and lora_rank:
-            start.fill_adapters(unets["student"], frozen, settings.lora_alpha / lora_rank)
-        elif start:
-            start.fill_weights(unets["student"], frozen, settings.usual_guidance, mask)
-    if ema_decay:
-        unets["target"] = copy.deepcopy(unets["student"]).requires_grad_(False)
-    for unet in () if lora_rank else unets.values():
+    frozen = _placed(family.source.load("unet", dtype), device) if settings.teacher else None
+    unets = _learners(family, settings, frozen, start, mask)
+    decays = {"target": settings.ema_decay, EXPORTED: settings.exported_average}
+    averaged = [role for role, decay in decays.items() if decay]
+    unets |= {role: copy.deepcopy(unets["student"]).requires_grad_(False) for role in averaged}
+    for unet in () if settings.lora_rank else unets.values():
         (shard if sharded else _placed)(unet, device)
 
     weights = {role: trainable_weights(unet) for role, unet in unets.items()}
-    if ema_decay:
-        weights["target"] = {
-            name: unets["target"].get_parameter(name) for name in weights["student"]
-        }
-    kernel = kernel_for(frozen, settings.attention, device, dtype)
+    for role in averaged:
+        weights[role] = {name: unets[role].get_parameter(name) for name in weights["student"]}
+    dropout = Dropout(settings.dropout) if settings.preset and settings.dropout else None
+    kernel = kernel_for(frozen or unets["student"], settings.attention, device, dtype)
     live = (weight for some in weights.values() for weight in some.values())
-    streamliner = Streamliner(dtype, kernel, can_fuse(device), live)
+    streamliner = Streamliner(dtype, kernel, can_fuse(device) and not dropout, live)
 
-    def denoiser(unet: Any, schedule: NoiseSchedule) -> Denoiser:
+    def streamlined(unet: Any, streamliner: Streamliner = streamliner) -> Any:
         if unet is frozen or not sharded:  # FSDP hooks into the very modules that it was given
             unet = streamliner.twin(unet)
-        set_attention(unet, kernel)
+        set_attention(unet, streamliner.kernel)
         if device.type == "cpu" and dtype == torch.float32 and not sharded:
             use_cpu_kernels(unet)
-        return Denoiser(unet, family, schedule.to(device), dtype)
+        if dropout:
+            dropout.install(unet)
+        return unet
 
-    student = denoiser(unets["student"], student_schedule(family, lora_rank > 0))
-    student.guidance_mask = None if mask is None else mask.to(device)
-    target = replace(student)
-    if ema_decay:
-        target.unet = denoiser(unets["target"], student.schedule).unet
+    def denoiser(unet: Any, schedule: Any) -> Denoiser:
+        if isinstance(schedule, NoiseSchedule):
+            spacing = grid_spacing(family, settings)
+            return Denoiser(
+                streamlined(unet), family, schedule.to(device), dtype, grid_spacing=spacing
+            )
+        return FlowDenoiser(streamlined(unet), family, schedule.to(device), dtype, dropout=dropout)
+
+    if needs_flow_scheduler(family, settings):
+        student = denoiser(unets["student"], training_flow(family, settings))
+        student.sampling_guidance = settings.sampling_guidance
+    else:
+        student = denoiser(unets["student"], student_schedule(family, settings.lora_rank > 0))
+        student.sampling_guidance = settings.usual_guidance
+        student.guidance_mask = None if mask is None else mask.to(device)
     return Networks(
-        denoiser(frozen, family.schedule),
+        denoiser(frozen, family.flow if isinstance(family, Flow) else family.schedule)
+        if frozen
+        else student,
         student,
-        target,
         denoiser(unets["critic"], family.schedule) if "critic" in unets else None,
-        student.schedule,
-        grid_spacing(family, settings),
+        {
+            role: Average(replace(student, unet=streamlined(unets[role])), weights[role])
+            for role in averaged
+        },
         weights["student"],
         weights.get("critic", {}),
-        weights.get("target", {}),
-        ema_decay,
+        streamlined(unets["student"], streamliner.unfused()) if settings.takes_tangents else None,
     )
+
+
+def _learners(
+    family: Family, settings: Any, frozen: Any, start: EarlierStudent | None, mask: Tensor | None
+) -> dict[str, Any]:
+    """`mask` marks the guidance features that the student reads."""
+
+    def learner() -> Any:
+        if settings.lora_rank:
+            return with_adapters(frozen, settings.lora_rank, settings.lora_alpha)
+        return family.source.load("unet").requires_grad_(True)
+
+    with seeded(settings.seed):
+        unets = {"student": prepared_student(learner(), family, settings)}
+        if settings.has_critic_denoiser:
+            unets["critic"] = learner()
+        if start and settings.lora_rank:
+            start.fill_adapters(unets["student"], frozen, settings.lora_alpha / settings.lora_rank)
+        elif start:
+            start.fill_weights(unets["student"], frozen, settings.usual_guidance, mask)
+    return unets
 
 
 def trainable_weights(network: nn.Module) -> Weights:

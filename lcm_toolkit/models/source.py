@@ -26,6 +26,9 @@ LIBRARIES = {
     "diffusers": "diffusers",
     "transformers": "transformers",
     "stable_diffusion": "diffusers.pipelines.stable_diffusion",
+    # Our exports carry copies of these, which are never the ones that run.
+    "scheduling_flow_map": "lcm_toolkit.pipelines.scheduling_flow_map",
+    "sit": "lcm_toolkit.pipelines.sit",
 }
 # A component's weight files in order of preference, with the variant that loads them.
 WEIGHT_FILES = (
@@ -71,6 +74,10 @@ class ModelSource:
     def has(self, component: str) -> bool:
         entry = self.index.get(component)
         return isinstance(entry, list) and entry[0] is not None
+
+    @property
+    def has_flow_scheduler(self) -> bool:
+        return self.has("scheduler") and self.index["scheduler"][1] == "FlowMapScheduler"
 
     def component_class(self, component: str) -> Any:
         if not self.has(component):

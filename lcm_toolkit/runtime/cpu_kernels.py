@@ -1,4 +1,4 @@
-"""Faster fp32 products for large frozen layers on a CPU.
+"""Faster fp32 products on a CPU.
 
 torch sends fp32 matrix products to MKL, which is at half speed on AMD processors, and it
 rearranges a convolution's whole weight at every call, which on a U-Net's small inner feature maps
@@ -13,29 +13,48 @@ from torch.nn import functional
 
 from lcm_toolkit.runtime.low_rank import LowRankLinear
 
+# Multiplications below which oneDNN's start-up costs more than it saves.
+MIN_WORK = 2_000_000
+# Convolutions of fewer weights stay as they are.
 MIN_WEIGHTS = 100_000
 # Above this many positions in a batch, a real convolution repays its rearranging.
 MAX_POSITIONS = 256
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if rows.numel() * len(weight) < MIN_WORK:
+        return functional.linear(rows, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
+        context.save_for_backward(rows if weight.requires_grad else None, weight)
+        context.save_for_forward(weight)
+        context.set_materialize_grads(False)  # or `jvp` would be handed a weight of zeros
         return _product(rows, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradient, context.weight.T, None), None, None
+    def jvp(context: Any, change: Tensor, *constant: Any) -> Tensor:
+        return _product(change, context.saved_tensors[0], None)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
+        flat = gradient.reshape(-1, len(weight))
+        return (
+            _product(gradient, weight.T, None) if wanted[0] else None,
+            _product(flat.T, rows.reshape(len(flat), -1).T, None) if wanted[1] else None,
+            flat.sum(0) if wanted[2] else None,
+        )
 
 
-class FrozenLinear(nn.Linear):
+class CpuLinear(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
-        return _FrozenProduct.apply(rows, self.weight, self.bias)
+        if rows.numel() * len(self.weight) < MIN_WORK:
+            return super().forward(rows)
+        return _Product.apply(rows, self.weight, self.bias)
 
 
 class FrozenConv2d(nn.Conv2d):
@@ -49,7 +68,7 @@ class FrozenConv2d(nn.Conv2d):
             shifts = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
             rows = torch.cat(shifts, dim=-1)
         matrix = self.weight.permute(0, 2, 3, 1).flatten(1)  # a view, for channels-last weights
-        return _FrozenProduct.apply(rows, matrix, self.bias).permute(0, 3, 1, 2)
+        return _Product.apply(rows, matrix, self.bias).permute(0, 3, 1, 2)
 
 
 def use_cpu_kernels(network: nn.Module) -> None:
@@ -57,15 +76,16 @@ def use_cpu_kernels(network: nn.Module) -> None:
     if not torch.backends.mkldnn.is_available():
         return
     for layer in network.modules():
-        weight = layer._parameters.get("weight")
-        if weight is None or weight.requires_grad or weight.numel() < MIN_WEIGHTS:
-            continue
         if type(layer) is nn.Linear:
-            layer.__class__ = FrozenLinear
+            layer.__class__ = CpuLinear
         elif isinstance(layer, LowRankLinear):
             layer.product = _product
-        elif type(layer) is nn.Conv2d and _keeps_size(layer):
+        elif type(layer) is nn.Conv2d and _is_large_and_frozen(layer.weight) and _keeps_size(layer):
             layer.__class__ = FrozenConv2d
+
+
+def _is_large_and_frozen(weight: Tensor) -> bool:
+    return weight.numel() >= MIN_WEIGHTS and not weight.requires_grad
 
 
 def _keeps_size(conv: nn.Conv2d) -> bool:

@@ -20,8 +20,14 @@ class _AdaptedProduct(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, down: Tensor, up: Tensor, layer: Any) -> Tensor:
         narrow = rows @ down.T
         context.save_for_backward(rows, narrow, down, up)
+        context.save_for_forward(down, up)
         context.layer = layer
         return layer.product(rows, layer.weight, layer.bias).addmm_(narrow, up.T)
+
+    @staticmethod
+    def jvp(context: Any, change: Tensor, *constant: Any) -> Tensor:
+        (down, up), layer = context.saved_tensors, context.layer
+        return layer.product(change, layer.weight, None).addmm_(change @ down.T, up.T)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -19,15 +19,15 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def training_precision(requested: str | None, device: torch.device) -> str:
-    """Default to the fastest safe format: bf16 on GPUs that have it, fp16 on older ones."""
+def training_precision(requested: str | None, device: torch.device, fine: bool = False) -> str:
+    """Default to bf16 on GPUs that have it, unless the loss needs fp16's three `fine`r bits."""
     if requested == "bf16" and not has_bf16(device):
         raise ToolkitError("This GPU has no bf16; use --mixed-precision fp16.")
     if requested:
         return requested
     if device.type != "cuda":
         return "no"
-    return "bf16" if has_bf16(device) else "fp16"
+    return "bf16" if has_bf16(device) and not fine else "fp16"
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:

@@ -75,6 +75,12 @@ class Streamliner:
         self.dtype, self.kernel, self.fuse, self.live = dtype, kernel, fuse, set(live)
         self._derived: dict[tuple[int, ...], tuple[Any, nn.Parameter]] = {}
 
+    def unfused(self) -> "Streamliner":
+        """Its twins use torch's own kernels, which can be differentiated forwards."""
+        plain = copy.copy(self)
+        plain.kernel, plain.fuse = functional.scaled_dot_product_attention, False
+        return plain
+
     @torch.no_grad()
     def twin(self, module: nn.Module) -> Any:
         if isinstance(module, LoraLayer):

@@ -5,9 +5,10 @@ import time
 
 import torch
 
-from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition, Family
+from lcm_toolkit.models.flow_denoiser import FlowDenoiser
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import TrainSettings
 
@@ -41,7 +42,9 @@ class Budget:
 @torch.no_grad()
 def seconds_per_pass(teacher: Denoiser, noise: torch.Tensor, condition: Condition) -> float:
     """A warm forward pass over one sample, from which the pace of training is estimated."""
-    timesteps = torch.zeros(len(noise), dtype=torch.long, device=noise.device)
+    timesteps = torch.ones(len(noise), dtype=torch.long, device=noise.device)
+    if isinstance(teacher, FlowDenoiser):
+        timesteps = teacher.schedule.time_within(timesteps.double())
     for _ in range(2):
         started = time.perf_counter()
         teacher(noise, timesteps, condition)

@@ -9,17 +9,17 @@ from diffusers.models.resnet import ResnetBlock2D
 
 from lcm_toolkit.console import gibibytes
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.settings import AddSettings, MethodSettings
-from lcm_toolkit.models.autoencoder import TRACKED_PIXELS, vae_dtype
+from lcm_toolkit.methods.base import Extras
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.families import Family
 from lcm_toolkit.models.lora import TARGETS
+from lcm_toolkit.pipelines.sit import SiT
 
 # Left for the framework's own buffers, workspaces and fragmentation.
 USABLE_MEMORY = 0.85
 CHECKPOINTED_SHARE = 0.25
-# ADD's discriminator on DINOv2-small, and what a decoder keeps per pixel and outermost channel.
-DINO_PARAMETERS, HEAD_PARAMETERS, DINO_NUMBERS_PER_PIXEL = 22_000_000, 8_000_000, 600
-DECODER_NUMBERS = 32
+# What a SiT block keeps per token and channel.
+SIT_NUMBERS = 24
 
 
 @dataclass(frozen=True)
@@ -40,28 +40,31 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, settings: MethodSettings, family: Family, dtype: torch.dtype, processes: int
+        cls,
+        settings: MethodSettings,
+        family: Family,
+        dtype: torch.dtype,
+        processes: int,
+        extras: Extras,
     ) -> "Footprint":
         frozen = family.skeleton.num_parameters()
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
         export = 4 * (trained if family.loads_lora_files else frozen)
-        activations, fixed = _saved_activations(family, settings.resolution), 0
-        if (
-            settings.has_critic_denoiser
-        ):  # the student, and the critic on fakes, on reals and frozen
-            trained, activations = 2 * trained + 18 * family.bottleneck_width**2, 3 * activations
-        if isinstance(settings, AddSettings):
-            trained += HEAD_PARAMETERS
-            activations += DINO_NUMBERS_PER_PIXEL * settings.discriminator_size**2
-            fixed = _decoder_bytes(family, settings.resolution, dtype) + DINO_PARAMETERS * 4
+        activations = _saved_activations(family, settings.resolution)
+        if settings.has_critic_denoiser:
+            # The student, and the critic on fakes, on reals and frozen.
+            trained, activations = 2 * trained, 3 * activations
+        trained += extras.trained_parameters
+        activations += extras.activations_per_sample
+        averages = bool(settings.ema_decay) + bool(settings.exported_average)
         moments = 8 if settings.optimizer == "adamw" else 2
-        stored = trained * (4 + moments + (4 if settings.ema_decay else 0))
+        stored = trained * (4 + moments + 4 * averages)
         held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
         latent = math.prod(family.latent_shape(settings.resolution))
         # Autocast keeps half-precision copies of trainable weights.
         half = dtype != torch.float32
         return cls(
-            weights=frozen * dtype.itemsize + held + trained * 2 * half + fixed,
+            weights=frozen * dtype.itemsize + held + trained * 2 * half + extras.fixed_bytes,
             activations=activations * dtype.itemsize,
             checkpoint=stored,
             export=export,
@@ -95,6 +98,8 @@ class Footprint:
             remedy = (
                 "lower --lora-rank or --resolution, or use --mixed-precision bf16"
                 if settings.lora_rank
+                else "choose a smaller --model or --resolution"
+                if settings.preset
                 else "use the method lcm-lora, or --fsdp on several GPUs"
             )
             raise ToolkitError(
@@ -109,17 +114,12 @@ def _lora_parameters(family: Family, rank: int) -> int:
     return sum(rank * (len(weight) + math.prod(weight.shape[1:])) for weight in weights)
 
 
-def _decoder_bytes(family: Family, resolution: int, dtype: torch.dtype) -> int:
-    """The activations of the one part of a batch that is decoded with gradients at a time."""
-    if not family.image_components:
-        return 0
-    width = family.source.config("vae")["block_out_channels"][0]
-    return DECODER_NUMBERS * width * max(TRACKED_PIXELS, resolution**2) * vae_dtype(dtype).itemsize
-
-
 def _saved_activations(family: Family, resolution: int) -> int:
     """Numbers that one sample's forward pass keeps for the backward pass."""
     unet, side = family.skeleton, family.latent_shape(resolution)[-1]
+    if isinstance(unet, SiT):
+        config = unet.config
+        return SIT_NUMBERS * config.width * config.depth * (side // config.patch_size) ** 2
     deepest = len(unet.down_blocks) - 1
     blocks = [
         *enumerate(unet.down_blocks),

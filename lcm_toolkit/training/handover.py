@@ -11,9 +11,11 @@ from lcm_toolkit.export.card import write_card
 from lcm_toolkit.export.single_file import write_single_file
 from lcm_toolkit.export.student import Student, write_folder, write_lora_file
 from lcm_toolkit.files import remove, visible_entries, write_text
-from lcm_toolkit.methods.settings import METHODS, MethodSettings
+from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.models.families import Family, family_of
-from lcm_toolkit.models.teacher import Teacher
+from lcm_toolkit.models.networks import EXPORTED
+from lcm_toolkit.models.presets import source_of
 from lcm_toolkit.settings import ExportSettings
 from lcm_toolkit.training.checkpoints import Checkpoints
 from lcm_toolkit.training.run_folder import RunFolder, as_yaml
@@ -30,7 +32,7 @@ def finish_run(
     if step != last:
         say(f"By step {last} different seeds gave nearly one picture, so this is step {step}.")
     student = _student(settings, family, checkpoints, step)
-    as_lora = settings.lora_rank > 0 and family.loads_lora_files
+    as_lora = student.fits_lora_file
     write_folder(student, folder, as_lora)
     write_card(student, folder, as_lora, comparison)
     if comparison:
@@ -57,7 +59,8 @@ def _student(
     collapsed = checkpoints.is_collapsed(step)
     if collapsed:
         say(f"At step {step} all seeds give nearly one picture; train longer, or use --init.")
-    return Student(settings, family, checkpoints.tensors(step, "student"), step, collapsed)
+    weights = checkpoints.tensors(step, EXPORTED if settings.exported_average else "student")
+    return Student(settings, family, weights, step, collapsed)
 
 
 def export_run(request: ExportSettings) -> Path:
@@ -81,13 +84,14 @@ def export_run(request: ExportSettings) -> Path:
         raise ToolkitError(f"{request.output} already holds something; choose a new path.")
 
     settings = METHODS[record.method].parse(record.settings)
-    family = family_of(Teacher(settings))
+    family = family_of(source_of(settings))
     if family.digest() != record.teacher_digest:
         raise ToolkitError(f"The teacher {settings.teacher} has changed since this run.")
-    as_lora = request.format == "lora"
-    if as_lora and not (settings.lora_rank and family.loads_lora_files):
+    as_lora, student = request.format == "lora", _student(settings, family, checkpoints, step)
+    if student.follows_path and request.format != "diffusers":
+        raise ToolkitError("This model needs its custom pipeline, so its only format is diffusers.")
+    if as_lora and not student.fits_lora_file:
         raise ToolkitError("Only a LoRA run on an SD or SDXL teacher gives a LoRA; use diffusers.")
-    student = _student(settings, family, checkpoints, step)
     if request.format == "single-file":
         write_single_file(student, request.output, _guidance_to_bake(request, student))
     elif request.guidance:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
 from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
 

@@ -2,18 +2,23 @@
 
 import os
 import pkgutil
+from functools import cached_property
 from importlib.util import find_spec
 
 from lcm_toolkit.console import gibibytes, plural
 from lcm_toolkit.data.cache import Cache, free_space
+from lcm_toolkit.data.classes import labelled
+from lcm_toolkit.data.examples import Dataset, Example
+from lcm_toolkit.data.sources import default_prompts, read_dataset
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base import Method
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.defaults import resolve, size_of
-from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.methods.flow_settings import FlowMapSettings
 from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.families import family_of
 from lcm_toolkit.models.networks import build_networks
-from lcm_toolkit.models.teacher import Teacher
+from lcm_toolkit.models.presets import source_of
 from lcm_toolkit.runtime.precision import DTYPES, device_memory, training_precision
 from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training.footprint import Footprint
@@ -22,12 +27,17 @@ from lcm_toolkit.training.run_folder import RunRecord, as_yaml
 
 class Plan:
     def __init__(self, requested: MethodSettings, earlier: RunRecord | None = None) -> None:
-        self.family = family = family_of(Teacher(requested))
+        self._requested = requested
+        if isinstance(requested, FlowMapSettings) and requested.model and requested.labels:
+            requested = requested.model_copy(
+                update={"classes": requested.classes or self._labelled[1] or None}
+            )
+        self.family = family = family_of(source_of(requested))
         self.team = team = Team(requested.report_to, str(requested.output / "logs"))
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # "no" is also its default
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
-        precision = training_precision(asked, team.device)
+        precision = training_precision(asked, team.device, requested.takes_small_differences)
         kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
         # A resumed run has its student in a checkpoint, and no need for the one it started from.
         self.start = (
@@ -41,16 +51,47 @@ class Plan:
         self.method_class: type[Method] = pkgutil.resolve_name(settings.implementation)
         self.method_class.check(settings, family)
         self._check_processes()
-        self.footprint = Footprint.of(settings, family, self.dtype, team.size)
+        extras = self.method_class.extras(settings, family, self.dtype)
+        self.footprint = Footprint.of(settings, family, self.dtype, team.size, extras)
         self.memory = device_memory(team.device) // (team.size if team.device.type == "cpu" else 1)
         self.layout = self.footprint.layout(settings, self.memory, team.size)
         self.cache = Cache(settings.cache_dir)
+
+    @cached_property
+    def _images(self) -> Dataset:
+        return read_dataset(self._requested.data, False, self._requested.seed)
+
+    @cached_property
+    def _labelled(self) -> tuple[Dataset, list[str]]:
+        return labelled(self._images, str(self._requested.data))
+
+    def dataset(self) -> Dataset:
+        """A teacher draws its own images where none are given."""
+        family, data = self.family, self.settings.data
+        if family.reads_text:
+            return read_dataset(data or default_prompts(family.source), True, self.settings.seed)
+        if not family.classes:
+            return self._images
+        if not data:
+            return Dataset([Example(name, None, name) for name in family.classes])
+        dataset, found = self._labelled
+        if not found:
+            raise ToolkitError(f"This model has classes, but {data} has no folder for each.")
+        family.prompt_encoder(self.team.device, self.dtype)(found)  # refuses unknown classes
+        return dataset
 
     def _check_processes(self) -> None:
         settings, processes = self.settings, self.team.size
         eight_bit = settings.optimizer == "adamw-8bit"
         if settings.batch_size < processes:
             raise ToolkitError(f"--batch-size must be at least the {processes} processes.")
+        if (group := settings.samples_per_group) > 1 and (
+            settings.batch_size % group or settings.batch_size < group * processes
+        ):
+            raise ToolkitError(
+                f"--batch-size must be a multiple of the group size {group}, with a group or more "
+                "for each process."
+            )
         if eight_bit and not find_spec("bitsandbytes"):
             raise ToolkitError("8-bit Adam needs bitsandbytes; install the 8bit extra.")
         if settings.fsdp and (processes == 1 or settings.lora_rank):
@@ -72,17 +113,18 @@ class Plan:
                     f"{gibibytes(free_space(path))} free; make room or choose another {name}."
                 )
 
-    def teacher_summary(self) -> str:
-        schedule = self.family.schedule
-        zero_snr = ", zero terminal SNR" if schedule.config["rescale_betas_zero_snr"] else ""
-        return f"{self.family.name}, {size_of(self.family)}, {schedule.prediction_type}{zero_snr}"
+    def summary(self) -> tuple[str, str]:
+        """What the run starts from, and a description of it."""
+        family, preset = self.family, self.settings.preset
+        described = f"{preset or family.name}, {size_of(family)}, {family.summary()}"
+        return "model" if preset else "teacher", described
 
     def describe(self) -> str:
         settings, footprint, layout = self.settings, self.footprint, self.layout
         checkpointing = "with" if layout.gradient_checkpointing else "without"
         return (
             f"{as_yaml(settings)}"
-            f"# teacher: {self.teacher_summary()}\n"
+            f"# {': '.join(self.summary())}\n"
             f"# estimated memory: {gibibytes(footprint.peak(layout))} of {gibibytes(self.memory)} "
             f"({gibibytes(footprint.weights)} weights and optimiser; "
             f"{plural(layout.device_batch_size, 'sample')} per pass, "

@@ -10,14 +10,13 @@ import torch
 from lcm_toolkit.console import say
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.encoding import Encoder
-from lcm_toolkit.data.examples import Dataset
-from lcm_toolkit.data.sources import default_prompts, read_dataset
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.export.hub import push, reserve_repository
 from lcm_toolkit.files import write_text
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.defaults import size_of
-from lcm_toolkit.methods.settings import MethodSettings, training_settings
+from lcm_toolkit.methods.settings import training_settings
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
 from lcm_toolkit.training import preparation
@@ -55,10 +54,9 @@ class Run:
         self.settings, self.family, self.team = plan.settings, plan.family, plan.team
         plan.footprint.check_fits(self.settings, plan.memory)
 
-        source, reads_text = self.family.source, self.family.reads_text
-        data = self.settings.data or (default_prompts(source) if reads_text else None)
-        self.dataset: Dataset = read_dataset(data, reads_text, self.settings.seed)
-        source.fingerprint(*self.family.image_components)  # a missing VAE must show now, not later
+        self.dataset = plan.dataset()
+        # A missing VAE must show now, not later.
+        self.family.source.fingerprint(*self.family.image_components)
         name, public = self.settings.push_to_hub, self.settings.hub_public
         self.repo_id = reserve_repository(name, public) if name and self.team.leads else None
         self.record = RunRecord(
@@ -115,18 +113,21 @@ class Run:
             self.folder.rewind_log(state.step)
             write_text(settings.output / "config.yaml", as_yaml(settings))
         opening = f"Resuming at step {state.step}" if steps else "Starting"
-        say(f"{opening} on {device_name(team.device)}. The teacher is {plan.teacher_summary()}.")
+        say(f"{opening} on {device_name(team.device)}. The {' is '.join(plan.summary())}.")
 
         budget = Budget(settings, state.seconds)
         bucket_step = self.family.bucket_step if settings.aspect_buckets else 0
-        clip = getattr(settings, "clip_model", None)
         encoder = Encoder(
-            method.networks.teacher, plan.cache, settings.resolution, bucket_step, clip
+            method.networks.teacher,
+            plan.cache,
+            settings.resolution,
+            bucket_step,
+            settings.extra_text_model,
         )
         method.prepare(encoder.unconditional)
         total_steps = self._expected_steps(encoder, state, budget)
         batches = self._batches(encoder, state, budget, total_steps)
-        validator = self._validator(method.networks, encoder, state, total_steps)
+        validator = self._validator(method.networks, encoder, batches, state, total_steps)
         del encoder  # the VAE and text encoders leave with it
         _release_memory()
 
@@ -175,12 +176,18 @@ class Run:
         if encoded.skipped and team.leads:
             lines = (f"{name}: {reason}\n" for name, reason in sorted(encoded.skipped.items()))
             write_text(settings.output / "skipped.txt", "".join(lines))
+        class_run = settings.samples_per_group if settings.groups_by_class else 0
         return Batches(
-            encoded.epoch(), encoder.cache, settings.seed, settings.batch_size, team.device
+            encoded.epoch(),
+            encoder.cache,
+            settings.seed,
+            settings.batch_size,
+            team.device,
+            class_run,
         )
 
     def _validator(
-        self, networks: Networks, encoder: Encoder, state: State, total_steps: int
+        self, networks: Networks, encoder: Encoder, batches: Batches, state: State, total_steps: int
     ) -> Validator | None:
         settings = self.settings
         allowance = Allowance(settings, self._passes_each(total_steps), state.validation_samples)
@@ -191,7 +198,7 @@ class Run:
         if not (is_needed or allowance.rounds or size_of(self.family) == "small"):
             say("This run is too short to repay validation; --validate-every forces it.")
             return None
-        return Validator(settings, networks, self.dataset, encoder, allowance)
+        return Validator(settings, networks, self.dataset, encoder, batches, allowance)
 
 
 def _release_memory() -> None:

@@ -21,7 +21,7 @@ from lcm_toolkit.files import (
     write_text,
     write_versioned_json,
 )
-from lcm_toolkit.methods.settings import MethodSettings
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.settings import flag
 
 FORMAT_VERSION = 1

@@ -1,0 +1,85 @@
+"""What the run asks of every method's settings."""
+
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from lcm_toolkit.settings import BY_MODEL, TrainSettings
+
+
+class MethodSettings(TrainSettings):
+    method: ClassVar[str]
+    implementation: ClassVar[str]
+    uses_lora: ClassVar[bool]
+    # Groups of rows in defaults.py that it takes besides its own.
+    shared_defaults: ClassVar[tuple[str, ...]] = ()
+    # Whether it trains along a continuous path, and whether it differentiates along it.
+    follows_path: ClassVar[bool] = False
+    takes_tangents: ClassVar[bool] = False
+    # Whether its prediction and target differ by less than bf16 resolves.
+    takes_small_differences: ClassVar[bool] = False
+    sampling_steps: ClassVar[int] = 4
+    has_critic_denoiser: ClassVar[bool] = False
+    decodes_per_sample: ClassVar[int] = 0
+    # Whether its student may lose its variety, which validation must then watch.
+    can_collapse: ClassVar[bool] = False
+
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
+    """Decay of the target network's weights; 0 uses the student itself."""
+    guidance_boost: Annotated[float, Field(ge=1)] = BY_MODEL
+    """Above 1, the guidance input learns this much faster, and from its smooth features only."""
+
+    @model_validator(mode="after")
+    def _check_guidance_order(self) -> Self:
+        if self.guidance and self.guidance[0] > self.guidance[-1]:
+            raise ValueError("--guidance takes the lower end of its range first.")
+        return self
+
+    def peak_rate(self, player: str) -> float:
+        return self.learning_rate
+
+    def adam_betas(self, player: str) -> tuple[float, float]:
+        return 0.9, 0.999
+
+    @property
+    def has_own_timesteps(self) -> bool:
+        """Whether the student needs other timesteps than a default LCMScheduler's."""
+        return False
+
+    @property
+    def preset(self) -> str | None:
+        """The network that starts from nothing, in place of a teacher."""
+        return None
+
+    @property
+    def reads_end(self) -> bool:
+        """Whether the student is told where its jump ends."""
+        return False
+
+    @property
+    def exported_average(self) -> float:
+        """The decay of the average that stands for the student; 0 for the student itself."""
+        return 0.0
+
+    @property
+    def extra_text_model(self) -> str | None:
+        """An open_clip model whose embeddings the conditions must also hold."""
+        return None
+
+    @property
+    def groups_by_class(self) -> bool:
+        return False
+
+    @property
+    def batches_per_step(self) -> int:
+        return 1
+
+    @property
+    def samples_per_group(self) -> int:
+        """Consecutive samples that belong in one pass."""
+        return 1
+
+    @property
+    def passes_per_sample(self) -> float:
+        """A step's U-Net work per sample of its batch, roughly, in forward passes."""
+        return 6

@@ -1,0 +1,43 @@
+"""Small networks that weigh or measure a flow-map loss."""
+
+import torch
+from diffusers.models.embeddings import get_timestep_embedding
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lcm_toolkit.errors import ToolkitError, first_line
+
+TIME_FEATURES, TIME_SCALE = 128, 30
+LPIPS_SIDE = 224
+
+
+class LogVariance(nn.Linear):
+    """Learns the logarithm of the loss at each position of the path (arXiv 2312.02696)."""
+
+    def __init__(self) -> None:
+        super().__init__(TIME_FEATURES, 1)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return super().forward(get_timestep_embedding(TIME_SCALE * positions, TIME_FEATURES))[:, 0]
+
+
+class Lpips:
+    """On VGG, with pictures enlarged as the consistency models' authors did."""
+
+    def __init__(self, device: torch.device) -> None:
+        from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
+
+        try:  # the metric around this network reads values back, which a CUDA graph cannot
+            self.network = LearnedPerceptualImagePatchSimilarity("vgg").net
+        except OSError as error:
+            raise ToolkitError(f"Cannot fetch LPIPS's VGG weights: {first_line(error)}.") from error
+        self.network.requires_grad_(False).eval().to(device)
+
+    def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
+        pictures = (
+            functional.interpolate(x.expand(-1, 3, -1, -1), LPIPS_SIDE, mode="bilinear")
+            for x in (prediction, target)
+        )
+        return self.network(*pictures).flatten()

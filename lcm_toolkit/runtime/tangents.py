@@ -1,0 +1,70 @@
+"""Exact Jacobian-vector products through a network, in the memory of a forward pass."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import dual_level, make_dual, unpack_dual
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+# Attention takes as many queries at a time as keep its scores within this many numbers.
+SCORES_AT_ONCE = 2**24
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Fused kernels have no forward-mode rule, and the plain one keeps all scores at once."""
+    assert not any(options.values()), "masks, dropout and scales have no rule here"
+    (queries, query_change), (keys, key_change), (values, value_change) = map(
+        unpack_dual, (query, key, value)
+    )
+    keys, scale = keys.transpose(-1, -2), 1 / math.sqrt(queries.shape[-1])
+    count = max(1, SCORES_AT_ONCE // (queries.shape[:-2].numel() * keys.shape[-1]))
+    outputs, changes = [], []
+    for start in range(0, queries.shape[-2], count):
+        part = (..., slice(start, start + count), slice(None))
+        some = queries[part] * scale
+        weights = (some @ keys).softmax(-1)
+        outputs.append(weights @ values)
+        moved = 0 if query_change is None else (query_change[part] * scale) @ keys
+        if key_change is not None:
+            moved = moved + some @ key_change.transpose(-1, -2)
+        moved = weights * moved
+        change = moved @ values - moved.sum(-1, keepdim=True) * outputs[-1]
+        changes.append(change if value_change is None else change + weights @ value_change)
+    output = torch.cat(outputs, dim=-2)
+    return make_dual(output, torch.cat(changes, dim=-2).to(output.dtype))
+
+
+def _group_norm(images: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """torch's rule cannot read channels-last images."""
+    return functional.group_norm(images.contiguous(), *arguments, **options)
+
+
+RULES: dict[Callable, Callable] = {
+    functional.scaled_dot_product_attention: _attention,
+    functional.group_norm: _group_norm,
+}
+
+
+class _OwnRules(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        return RULES.get(func, func)(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def with_tangent(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], directions: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The function's value, and its derivative along `directions`. Weights count as constant."""
+    with dual_level(), _OwnRules(), warnings.catch_warnings():
+        # torch loads its own rules with a call that it has deprecated.
+        warnings.filterwarnings("ignore", ".*torch.jit.script")
+        value, change = unpack_dual(function(*map(make_dual, inputs, directions)))
+    assert change is not None
+    return value, change
