@@ -104,21 +104,39 @@ def images(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def quick(teachers, prompts_file):
-    """The settings of a run that takes a moment."""
+def class_folders(tmp_path_factory):
+    folder, generator = tmp_path_factory.mktemp("classes"), np.random.default_rng(0)
+    for name in ("cat", "dog"):
+        (folder / name).mkdir()
+        for number in range(6):
+            pixels = generator.integers(256, size=(8, 8, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick(teachers, prompts_file, class_folders):
+    """The settings of a run that takes a moment, from a teacher or from scratch."""
+    preset = {"model": "unet-tiny", "resolution": 8, "batch_size": 8}
+    starts = {name: {"teacher": folder, "data": prompts_file} for name, folder in teachers.items()}
+    starts["pixel"]["data"] = None
+    starts["scratch"] = preset | {"data": class_folders / "cat"}
+    starts["classes"] = preset | {"data": class_folders}
 
     def settings(output, family="sd", **changes):
-        return {
-            "teacher": teachers[family],
-            "data": None if family == "pixel" else prompts_file,
-            "output": output,
-            "max_steps": 3,
-            "batch_size": 4,
-            "draw_steps": 2,
-            "warmup_steps": 0,
-            "learning_rate": 2e-4,
-            "validate_every": 0,
-        } | changes
+        return (
+            {
+                "output": output,
+                "max_steps": 3,
+                "batch_size": 4,
+                "draw_steps": 2,
+                "warmup_steps": 0,
+                "learning_rate": 2e-4,
+                "validate_every": 0,
+            }
+            | starts[family]
+            | changes
+        )
 
     return settings
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.methods.settings import METHODS, training_settings
 from lcm_toolkit.training.plan import Plan
 from lcm_toolkit.training.stepper import Stepper
 
@@ -34,6 +34,11 @@ def build(method, **settings):
     encoder = Encoder(built.networks.teacher, Cache(None), plan.settings.resolution)
     built.prepare(encoder.unconditional)
     return built, encoder
+
+
+def start_for(method):
+    """What tests of every method start from: SDXL where it takes a teacher."""
+    return "sdxl" if "teacher" in getattr(METHODS[method], "starts", ["teacher"]) else "classes"
 
 
 def last_checkpoint(run, part="student"):

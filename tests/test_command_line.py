@@ -75,11 +75,13 @@ def test_sd_sized_defaults_are_the_published_ones(configs, capsys, tmp_path, tea
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("train/recipes/*.yaml")), ids=lambda p: p.stem)
-def test_recipes_resolve_as_written(configs, capsys, recipe):
+def test_recipes_resolve_as_written(configs, class_folders, capsys, recipe):
     written = yaml.safe_load(recipe.read_text())
-    teacher = configs / ("sdxl" if "sdxl" in recipe.stem else "sd15")
-    shown = dry_run(capsys, written["method"], "--config", recipe, "--teacher", teacher)
-    del written["teacher"]
+    local = {"teacher": configs / ("sdxl" if "sdxl" in recipe.stem else "sd15")}
+    if "model" in written:
+        local = {"data": class_folders, "vae": ("vae" in written and configs / "sd15") or None}
+    shown = dry_run(capsys, written["method"], "--config", recipe, *flags(local))
+    written = {name: value for name, value in written.items() if name not in local}
     assert {name: shown[name] for name in written} == written
 
 

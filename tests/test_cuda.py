@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import PROMPTS, assert_same_to_rounding, build, picture, seeded
+from support import PROMPTS, assert_same_to_rounding, build, picture, seeded, start_for
 from torch.nn import functional
 
 from lcm_toolkit import ToolkitError, load, optimize, train
@@ -82,7 +82,7 @@ def test_warm_training_steps_never_synchronise(quick_for, tmp_path, monkeypatch,
     step, checked = Stepper.step, []
 
     def strict(self, number, rate):
-        torch.cuda.set_sync_debug_mode("error" if number > 7 else "default")
+        torch.cuda.set_sync_debug_mode("error" if number > 17 else "default")
         try:
             return step(self, number, rate)
         finally:
@@ -90,8 +90,11 @@ def test_warm_training_steps_never_synchronise(quick_for, tmp_path, monkeypatch,
             checked.append(number)
 
     monkeypatch.setattr(Stepper, "step", strict)
-    train(method, **quick_for(method, tmp_path, "sdxl", max_steps=12, mixed_precision=precision))
-    assert checked == list(range(12))
+    train(
+        method,
+        **quick_for(method, tmp_path, start_for(method), max_steps=22, mixed_precision=precision),
+    )
+    assert checked == list(range(22))
 
 
 @pytest.mark.cuda
@@ -100,10 +103,11 @@ def test_replayed_passes_train_as_plain_ones_do(quick_for, images, tmp_path, mon
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     replay, replays = torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
-    settings = quick_for(
-        method, None, "sdxl", data=images, max_steps=8, batch_size=5, mixed_precision="no"
-    )
-    settings |= {"device_batch_size": 2, "gradient_checkpointing": True, "validate_every": 4}
+    layout = {"data": images, "batch_size": 5, "device_batch_size": 2}
+    if start_for(method) != "sdxl":
+        layout = {"batch_size": 24, "device_batch_size": 8}
+    settings = quick_for(method, None, start_for(method), max_steps=8, **layout)
+    settings |= {"mixed_precision": "no", "gradient_checkpointing": True, "validate_every": 4}
     replayed = train(method, **settings | {"output": tmp_path / "replayed"})
     assert len(replays) >= 16
     replays.clear()

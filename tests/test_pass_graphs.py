@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image
-from support import assert_same_weights, waits_for_device
+from support import assert_same_weights, start_for, waits_for_device
 
 from lcm_toolkit import train
 from lcm_toolkit.data.batches import Batches
@@ -27,7 +27,9 @@ def two_shapes(images):
 def test_replays_give_the_same_bits_and_never_touch_the_host(
     quick_for, two_shapes, tmp_path, monkeypatch, method
 ):
-    settings, replays = quick_for(method, None, "sdxl", max_steps=4, **two_shapes), []
+    start, replays = start_for(method), []
+    changes = two_shapes if start == "sdxl" else {"dropout": 0.1, "guidance": 2}
+    settings = quick_for(method, None, start, max_steps=4, **changes)
     plain = train(method, **settings | {"output": tmp_path / "plain"})
 
     def record(self, run):

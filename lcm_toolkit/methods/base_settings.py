@@ -68,7 +68,12 @@ class MethodSettings(TrainSettings):
 
     @property
     def groups_by_class(self) -> bool:
+        """Such a group may be split over passes. Any other is compared as a whole."""
         return False
+
+    @property
+    def smallest_pass(self) -> int:
+        return 1 if self.groups_by_class else self.samples_per_group
 
     @property
     def batches_per_step(self) -> int:

@@ -87,10 +87,13 @@ class Footprint:
         room = memory * USABLE_MEMORY - self.weights
         checkpointing = settings.gradient_checkpointing
         if checkpointing is None:
-            checkpointing = room < self.activations * (settings.device_batch_size or 1)
-        share = math.ceil(settings.batch_size / processes)
+            checkpointing = room < self.activations * (
+                settings.device_batch_size or settings.smallest_pass
+            )
+        unit, group = settings.smallest_pass, settings.samples_per_group
+        share = group * math.ceil(settings.batch_size / group / processes)
         fitting = room // (self.activations * (CHECKPOINTED_SHARE if checkpointing else 1))
-        even = math.ceil(share / math.ceil(share / max(1, fitting)))
+        even = unit * math.ceil(share / unit / math.ceil(share / unit / max(1, fitting // unit)))
         return Layout(min(settings.device_batch_size or even, share), checkpointing)
 
     def check_fits(self, settings: MethodSettings, memory: int) -> None:

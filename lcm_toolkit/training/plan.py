@@ -92,6 +92,8 @@ class Plan:
                 f"--batch-size must be a multiple of the group size {group}, with a group or more "
                 "for each process."
             )
+        if (settings.device_batch_size or group) < settings.smallest_pass:
+            raise ToolkitError(f"--device-batch-size must be at least the group size {group}.")
         if eight_bit and not find_spec("bitsandbytes"):
             raise ToolkitError("8-bit Adam needs bitsandbytes; install the 8bit extra.")
         if settings.fsdp and (processes == 1 or settings.lora_rank):

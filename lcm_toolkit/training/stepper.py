@@ -119,8 +119,9 @@ class Stepper:
         may_checkpoint = self.settings.gradient_checkpointing is None and not self.checkpointing
         if self.graphs.release():  # a new kind of pass needs their memory for this one batch
             return
-        if may_retry and self.device_batch_size > 1 and not self.settings.device_batch_size:
-            self.device_batch_size = (self.device_batch_size + 1) // 2
+        smallest = self.settings.smallest_pass
+        if may_retry and self.device_batch_size > smallest and not self.settings.device_batch_size:
+            self.device_batch_size = max(smallest, (self.device_batch_size + 1) // 2)
             say(f"Out of memory; going on with {self.device_batch_size} samples per pass.")
         elif may_retry and may_checkpoint:
             self.checkpointing = True

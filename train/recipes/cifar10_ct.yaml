@@ -5,7 +5,8 @@ resolution: 32
 labels: false
 max_steps: 800000
 batch_size: 512
-learning_rate: 4.0e-4
+learning_rate: 2.0e-4
+warmup_steps: 19531
 grid_size: [2, 151]
 ema_decay: 0.9
 export_decay: 0.9999

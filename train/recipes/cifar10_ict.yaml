@@ -1,4 +1,5 @@
 # Not run to completion. Unconditional CIFAR-10, after arXiv 2310.14189. The paper's optimiser is RAdam.
+# The batch size, dropout and average have not been checked against it.
 method: ict
 model: unet-cifar
 resolution: 32
