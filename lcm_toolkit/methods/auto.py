@@ -14,6 +14,8 @@ from lcm_toolkit.methods.settings import AutoSettings
 from lcm_toolkit.models.families import Condition, Family
 
 CONSISTENCY_TURN = Turn(variant=-1)
+# A critic that has not yet learned the student's samples pushes it the wrong way.
+CRITIC_WARMUP_STEPS = 60
 
 
 class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
@@ -26,7 +28,8 @@ class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
 
     @property
     def _finish_start(self) -> int:
-        return round(self.total_steps * (1 - self.settings.finish_share))
+        usual = round(self.total_steps * (1 - self.settings.finish_share))
+        return min(max(usual, self.settings.earliest_finish), self.total_steps)
 
     def turns(self, step: int) -> list[Turn]:
         """Steps cost about the same in both parts, so a share of the steps is one of the time."""
@@ -40,8 +43,10 @@ class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
         if self.step < start:
             return settings.rate_share(self.step * each, start * each)
         share = settings.rate_share(self.step - start, self.total_steps - start)
-        lowered = settings.finish_learning_rate / settings.learning_rate
-        return share * (lowered if player == "student" else 1)
+        if player != "student":
+            return share
+        trust = min(1, (self.step - start + 1) / CRITIC_WARMUP_STEPS)
+        return share * trust * settings.finish_learning_rate / settings.learning_rate
 
     def guidance_for(self, batch: Tensor) -> Tensor | None:
         scale = 1 + (self.settings.usual_guidance - 1) * self.settings.finish_guidance_share

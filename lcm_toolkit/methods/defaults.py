@@ -86,8 +86,9 @@ TABLE: dict[str, dict[str, Any]] = {
         "ema_decay":            (0.0,      0.0,      0.0),
         "critic_steps":         (2,        2,        5),
         "adversarial_weight":   (5e-3,     5e-3,     5e-3),
-        "finish_share":         (0.6,      0.5,      0.5),
-        "finish_guidance_share": (0.25,    0.25,     1.0),
+        "finish_share":         (0.7,      0.5,      0.5),
+        "earliest_finish":      (120,      120,      170),
+        "finish_guidance_share": (0.1,     0.1,      1.0),
     },
     "auto lora": {
         "finish_learning_rate": (2e-4,     1e-4,     5e-5),
@@ -100,6 +101,7 @@ TABLE: dict[str, dict[str, Any]] = {
     "flow map": {
         "ema_decay":            0.0,
         "guidance_boost":       1.0,
+        "adam_beta1":           0.9,
         "adam_beta2":           (0.99,     0.999,    0.999),
         "time_scale":           (10.0,     1.0,      1.0),
         "path":                 "linear",
@@ -109,7 +111,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "time_deviation":       1.0,
         "one_step_share":       0.0,
         "end_time":             "fixed",
-        "gradual_share":        (0.2,      0.033,    0.017),
+        "gradual_share":        (0.033,    0.033,    0.017),
         "solver":               "ddim",
         "curriculum":           "root",
         "distance":             "l2",
@@ -119,10 +121,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "learned_weighting":    False,
         "tangent_warmup":       0.0,
     },
-    "flow map lora": {
-        "export_decay":         0.0,
-    },
-    "flow map full": {
+    "flow map taught": {
         "export_decay":         0.0,
     },
     "cd": {
@@ -130,6 +129,8 @@ TABLE: dict[str, dict[str, Any]] = {
         "data_spread":          0.5,
         "solver":               "heun",
         "grid_size":            ([10],     [18],     [40]),
+        "distance":             ("huber",  "l2",     "l2"),
+        "gap_weighting":        (True,     False,    False),
     },
     "cd full": {
         "ema_decay":            (0.5,      0.5,      0.95),
@@ -137,7 +138,7 @@ TABLE: dict[str, dict[str, Any]] = {
     "ct": {
         "path":                 "edm",
         "data_spread":          0.5,
-        "grid_size":            ([2, 20],  [2, 151], [2, 201]),
+        "grid_size":            ([2, 12],  [2, 151], [2, 201]),
         "ema_decay":            (0.5,      0.9,      0.95),
     },
     "ict": {
@@ -166,6 +167,13 @@ TABLE: dict[str, dict[str, Any]] = {
         "time_deviation":       1.4,
         "learned_weighting":    True,
         "tangent_warmup":       0.025,
+        "adam_beta1":           (0.0,      0.9,      0.9),
+    },
+    "scm taught": {
+        "time_mean":            (-0.3,     -1.0,     -1.0),
+    },
+    "scm lora": {
+        "learning_rate":        (2e-3,     3e-4,     1e-4),
     },
     "shortcut": {
         "end_time":             "random",
@@ -180,12 +188,24 @@ TABLE: dict[str, dict[str, Any]] = {
         "jump_share":           0.25,
         "adaptive_power":       1.0,
     },
+    # The paper's times all but miss the jump from a teacher's last timestep to the data.
+    "meanflow taught": {
+        "time_sampler":         "uniform",
+        "end_time":             "gradual",
+        "gradual_share":        1.0,
+        "jump_share":           (0.75,     0.25,     0.25),
+        "adaptive_power":       (0.5,      1.0,      1.0),
+        "adam_beta1":           (0.0,      0.9,      0.9),
+    },
+    "meanflow lora": {
+        "learning_rate":        (2e-3,     3e-4,     1e-4),
+    },
     "esc": {
         "end_time":             "gradual",
         "adaptive_constant":    0.001,
         "learned_weighting":    True,
         "plug_in_share":        (0.5,      0.5,      0.2),
-        "class_group_size":     (8,        32,       32),
+        "class_group_size":     (2,        32,       32),
     },
 }
 # fmt: on
@@ -219,7 +239,8 @@ def resolve(
     if settings.uses_lora:
         rows["guidance"] = TABLE["lora"]["guidance"]
     for group in (*settings.shared_defaults, settings.method):
-        rows |= TABLE.get(group, {}) | TABLE.get(f"{group} {trained}", {})
+        for kind in ("", " taught" if settings.teacher else "", f" {trained}"):
+            rows |= TABLE.get(group + kind, {})
     if not family.reads_text:
         rows |= {"guidance": [1.0], "weighting": "exponential"}
     if family.image_components:

@@ -46,6 +46,8 @@ class FlowMapSettings(MethodSettings):
     """A --model's time input runs from 0 to this."""
     export_decay: Rate = BY_MODEL
     """Decay of the average of the weights that is validated and exported; 0 keeps none."""
+    adam_beta1: Rate = BY_MODEL
+    """Decay of Adam's first moment."""
     adam_beta2: Rate = BY_MODEL
     """Decay of Adam's second moment."""
 
@@ -117,7 +119,7 @@ class FlowMapSettings(MethodSettings):
         return self.export_decay
 
     def adam_betas(self, player: str) -> tuple[float, float]:
-        return 0.9, self.adam_beta2
+        return self.adam_beta1, self.adam_beta2
 
     @property
     def reads_end(self) -> bool:

@@ -3,7 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods import flow_settings
@@ -131,6 +138,8 @@ class AutoSettings(Dmd2Settings, LcmSettings):
     """Gradients are clipped to this norm. Both losses' exceed it, so Adam sees them at one size."""
     finish_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
     """Share of the run that goes to the finish."""
+    earliest_finish: NonNegativeInt = BY_MODEL
+    """The finish never starts before this step, so a short run has none."""
     finish_learning_rate: PositiveFloat = BY_MODEL
     """The student's peak learning rate in the finish."""
     finish_guidance_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
