@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
-from peft import LoraConfig
+from diffusers import DiffusionPipeline, LCMScheduler
+from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor
 
 from benchmarks.harness import DEVICE
@@ -24,7 +24,11 @@ LORA_TARGETS = (
 
 
 def add_lora(unet: Any, rank: int, alpha: float) -> None:
-    unet.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=LORA_TARGETS.split()))
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=LORA_TARGETS.split())
+    if hasattr(unet, "add_adapter"):
+        unet.add_adapter(config)
+    else:  # a pixel U-Net
+        inject_adapter_in_model(config, unet)
 
 
 @torch.no_grad()
@@ -57,6 +61,7 @@ def plain_loss(
     """`networks` are teacher, student and target; `w` is the papers' guidance_scale - 1."""
     teacher, student, target = networks
     signal = scheduler.alphas_cumprod.to(latents.device)
+    embedded = {} if w_embedding is None else {"timestep_cond": w_embedding}
     end, w = (start - skip).clamp(min=0), w.view(-1, 1, 1, 1)
 
     def alpha_and_sigma(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,13 +75,14 @@ def plain_loss(
 
     def consistency(unet: Any, x: Tensor, t: Tensor) -> Tensor:
         keep, replace = scheduler.get_scalings_for_boundary_condition_discrete(t.view(-1, 1, 1, 1))
-        return keep * x + replace * predict(unet, x, t, timestep_cond=w_embedding, **inputs[0])[0]
+        return keep * x + replace * predict(unet, x, t, **embedded, **inputs[0])[0]
 
     noisy = scheduler.add_noise(latents, noise, start)
     prediction = consistency(student, noisy, start)
     with torch.no_grad():
         with as_teacher():
-            with_text, without = (predict(teacher, noisy, start, **branch) for branch in inputs)
+            branches = [predict(teacher, noisy, start, **branch) for branch in inputs]
+        with_text, without = branches[0], branches[-1]
         x0, epsilon = (c + w * (c - u) for c, u in zip(with_text, without, strict=True))
         alpha, sigma = alpha_and_sigma(end)
         wanted = consistency(target, alpha * x0 + sigma * epsilon, end)
@@ -103,7 +109,8 @@ class PlainTrainer:
         self.pipeline = DiffusionPipeline.from_pretrained(model, dtype=dtype).to(DEVICE)
         self.teacher = self.student = self.pipeline.unet.requires_grad_(False)
         if not hasattr(self.pipeline, "text_encoder_2"):
-            self.student = UNet2DConditionModel.from_pretrained(model / "unet", dtype=torch.float32)
+            folder = model / "unet" if (model / "unet").exists() else model
+            self.student = type(self.teacher).from_pretrained(folder, dtype=torch.float32)
         add_lora(self.student.requires_grad_(False).to(DEVICE), rank, rank)
         self.weights = [p for p in self.student.parameters() if p.requires_grad]
         for weight in self.weights if dtype == torch.float16 else ():
@@ -121,7 +128,9 @@ class PlainTrainer:
         if self.teacher is self.student:
             self.student.enable_adapters()
 
-    def step(self, pixels: Tensor, prompts: list[str]) -> None:
+    def _encoded(self, pixels: Tensor, prompts: list[str]) -> tuple[Tensor, list[dict]]:
+        if not hasattr(self.pipeline, "vae"):
+            return pixels.to(DEVICE), [{}]
         vae, size = self.pipeline.vae, len(pixels)
         framing = torch.tensor([[self.side, self.side, 0, 0, self.side, self.side]] * size).to(
             DEVICE
@@ -131,7 +140,10 @@ class PlainTrainer:
         inputs = [*unet_inputs(self.pipeline, prompts, framing, False), self._unconditional[size]]
         with torch.no_grad():
             posterior = vae.encode(pixels.to(DEVICE, non_blocking=True).to(self.dtype)).latent_dist
-        latents = posterior.sample() * vae.config.scaling_factor
+        return posterior.sample() * vae.config.scaling_factor, inputs
+
+    def step(self, pixels: Tensor, prompts: list[str]) -> None:
+        (latents, inputs), size = self._encoded(pixels, prompts), len(pixels)
         start = torch.randint(1, 51, (size,), device=DEVICE) * 20 - 1
         w, noise = torch.full((size,), self.w, device=DEVICE), torch.randn_like(latents)
         networks = (self.teacher, self.student, self.student)

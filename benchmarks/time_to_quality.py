@@ -1,100 +1,122 @@
-"""Quality against wall time on the bundled teacher, encoding included.
+"""Quality against wall time, encoding included.
 
     python -m benchmarks.time_to_quality IMAGES --output FOLDER [--contenders NAME ...]
 
-IMAGES comes from scripts/emoji_pictures.py. A contender is a method; several joined by +, which
-follow each other and share the time; or `plain@RATE`: diffusers + peft as in the example script, at
-that learning rate. Each result is kept in FOLDER, so that runs can be split over cores; the table
-and the plot show all that is there.
+IMAGES holds captioned .png files, such as scripts/emoji_pictures.py makes for the bundled teacher.
+Another --teacher draws its own if there are none, and is judged by DINOv2. A contender is a method,
+or `plain@RATE`: diffusers + peft as in the example script, at that learning rate. All take our
+rank, batch size and guidance for that teacher. Each result is kept in FOLDER, so that runs can be
+split over cores; the table and the plot show all that is there.
 """
 
 import argparse
+import copy
+import itertools
 import json
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from PIL import Image
 
 import lcm_toolkit
+from benchmarks.dino_quality import DinoJudge
 from benchmarks.emoji_quality import Judge
 from benchmarks.harness import print_table
 from benchmarks.plain_lcm import PlainTrainer
-from lcm_toolkit.evaluation.contenders import Contender
+from lcm_toolkit.data.images import read_image
+from lcm_toolkit.evaluation.contenders import Contender, Trial
 from lcm_toolkit.evaluation.results import Row
-from lcm_toolkit.models.source import BUNDLED_FOLDER
+from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.settings import BUNDLED
+from lcm_toolkit.training.plan import Plan
 
-STEPS, GUIDANCE, RANK, BATCH = (1, 4), 3.0, 16, 16
-PLAIN_MINUTES, OUR_MINUTES = (0.8, 5.0, 8.0), (0.8, 5.0)
+STEPS = (1, 4)
 
 
-def plain_students(images: Path, rate: float, seed: int) -> Iterator[tuple[float, Any]]:
+def plain_students(
+    options: argparse.Namespace, usual: MethodSettings, rate: float, seed: int
+) -> Iterator[tuple[float, Any]]:
     """Its rate is constant, so one run gives every point. Reading files is not timed."""
     torch.manual_seed(seed)
-    trainer = PlainTrainer(BUNDLED_FOLDER, torch.float32, 64, RANK, rate, GUIDANCE)
-    files, seconds = sorted(images.glob("*.png")), 0.0
-    pixels = trainer.pipeline.image_processor.preprocess(
-        [Image.open(x).convert("RGB") for x in files]
-    )
+    folder, side = ModelSource(options.teacher).folder, usual.resolution
+    trainer = PlainTrainer(folder, torch.float32, side, usual.lora_rank, rate, usual.usual_guidance)
+    files, seconds = sorted(options.images.glob("*.png")), 0.0
+    pixels = torch.stack([read_image(file, side)[0] for file in files])
     prompts = [file.with_suffix(".txt").read_text() for file in files]
-    for minutes in PLAIN_MINUTES:
+    for minutes in options.plain_minutes:
         while seconds < 60 * minutes:
-            chosen, started = torch.randperm(len(files))[:BATCH], time.perf_counter()
+            chosen, started = torch.randperm(len(files))[: usual.batch_size], time.perf_counter()
             trainer.step(pixels[chosen], [prompts[index] for index in chosen])
             seconds += time.perf_counter() - started
-        parts = {"unet": trainer.student, "scheduler": trainer.scheduler}
-        yield (
-            minutes,
-            type(trainer.pipeline)(
-                **trainer.pipeline.components | parts, requires_safety_checker=False
-            ),
-        )
+        pipeline = copy.copy(trainer.pipeline)
+        pipeline.unet, pipeline.scheduler = trainer.student, trainer.scheduler
+        yield minutes, pipeline
 
 
-def our_students(images: Path, methods: list[str], seed: int) -> Iterator[tuple[float, Any]]:
-    for minutes in OUR_MINUTES:
+def our_students(
+    options: argparse.Namespace, method: str, seed: int
+) -> Iterator[tuple[float, Any]]:
+    for minutes in options.minutes:
         with tempfile.TemporaryDirectory() as scratch:
-            run = None
-            for method in methods:
-                run = lcm_toolkit.train(
-                    method,
-                    teacher="bundled",
-                    data=images,
-                    init=run,
-                    output=Path(scratch, method),
-                    cache_dir=Path(scratch, "cache"),
-                    max_minutes=minutes / len(methods),
-                    seed=seed,
-                    validate_every=0,
-                )
+            run = lcm_toolkit.train(
+                method,
+                teacher=options.teacher,
+                data=options.images,
+                output=Path(scratch, "run"),
+                cache_dir=Path(scratch, "cache"),
+                max_minutes=minutes,
+                seed=seed,
+                validate_every=0,
+            )
             yield minutes, lcm_toolkit.load(run)
 
 
+def judge_for(options: argparse.Namespace, plan: Plan) -> Any:
+    usual = plan.settings
+    if options.teacher == BUNDLED:
+        return Judge(usual.usual_guidance)
+    captions = sorted({file.read_text() for file in options.images.glob("*.txt")})
+    trial = Trial(captions[: options.samples // 2] or [""], options.samples, usual.resolution, 0)
+    saved = options.output / "reference.pt"
+    judge = DinoJudge(plan.family, trial, usual.usual_guidance, options.teacher_steps, saved)
+    if not options.images.exists():
+        options.images.mkdir(parents=True)
+        for numbers in trial.batches():
+            pictures = judge.teacher.draw(replace(trial, seed=1), numbers)
+            for number, picture in zip(numbers, pictures, strict=True):
+                picture.save(options.images / f"{number}.png")
+                (options.images / f"{number}.txt").write_text(trial.prompt(number))
+    return judge
+
+
 def measure(options: argparse.Namespace) -> None:
-    judge = Judge(GUIDANCE)
-    for seed in options.seeds:
-        for name in options.contenders:
-            rate = name.partition("@")[2]
-            students = (
-                plain_students(options.images, float(rate), seed)
-                if rate
-                else our_students(options.images, name.split("+"), seed)
+    plan = Plan(training_settings("lcm-lora", teacher=options.teacher, dry_run=True))
+    judge = judge_for(options, plan)
+    for seed, name in itertools.product(options.seeds, options.contenders):
+        rate = name.partition("@")[2]
+        students = (
+            plain_students(options, plan.settings, float(rate), seed)
+            if rate
+            else our_students(options, name, seed)
+        )
+        for minutes, pipeline in students:
+            pipeline.set_progress_bar_config(disable=True)
+            ways = (
+                Contender(Row(name, "student", n, n), pipeline, pipeline.scheduler, 1.0)
+                for n in STEPS
             )
-            for minutes, pipeline in students:
-                pipeline.set_progress_bar_config(disable=True)
-                ways = (
-                    Contender(Row(name, "student", n, n), pipeline, pipeline.scheduler, 1.0)
-                    for n in STEPS
-                )
-                scores = [judge.scores(judge.features(way)[0])._asdict() for way in ways]
-                result = {"name": name, "minutes": minutes, "scores": scores}
-                (options.output / f"{name}-{minutes}-{seed}.json").write_text(json.dumps(result))
+            scores = [judge.scores(judge.features(way)[0])._asdict() for way in ways]
+            result = {"name": name, "minutes": minutes, "scores": scores}
+            (options.output / f"{name}-{minutes}-{seed}.json").write_text(json.dumps(result))
 
 
 def summarise(folder: Path) -> None:
@@ -110,7 +132,8 @@ def summarise(folder: Path) -> None:
                 distances = found["to_teacher"]
                 ranges.append((statistics.mean(distances), min(distances), max(distances)))
                 shares = (
-                    f"{statistics.mean(found[key]):.1%}" for key in ("prompt_match", "diversity")
+                    f"{statistics.mean(found[key]):.1%}" if key in found else ""
+                    for key in ("prompt_match", "diversity")
                 )
                 distance = "{:.1f} ({:.1f} to {:.1f})".format(*ranges[-1])
                 rows.append(
@@ -120,7 +143,7 @@ def summarise(folder: Path) -> None:
             axes.plot(list(points), means, "o-", label=name)
             axes.fill_between(list(points), lows, highs, alpha=0.2)
         axes.set(title=f"{STEPS[index]}-step pictures", xlabel="minutes", yscale="log")
-    figure.axes[0].set_ylabel("Fréchet distance to the teacher")
+    figure.axes[0].set_ylabel("distance to the teacher")
     figure.axes[1].legend(frameon=False)
     figure.savefig(folder / "time_to_quality.png", dpi=100)
     heading = ["Steps", "", "Minutes", "Seeds", "Distance", "Prompt match", "Diversity"]
@@ -133,9 +156,12 @@ def main() -> None:
     )
     parser.add_argument("images", type=Path)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument(
-        "--contenders", nargs="*", default=["plain@1e-3", "lcm-lora", "lcm-lora+dmd2"]
-    )
+    parser.add_argument("--contenders", nargs="*", default=["plain@3e-4", "lcm-lora", "auto"])
+    parser.add_argument("--minutes", type=float, nargs="+", default=[0.8, 5.0])
+    parser.add_argument("--plain-minutes", type=float, nargs="+", default=[0.8, 5.0, 8.0])
+    parser.add_argument("--teacher", default=BUNDLED)
+    parser.add_argument("--samples", type=int, default=400, help="for another teacher")
+    parser.add_argument("--teacher-steps", type=int, default=25, help="for another teacher")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)

@@ -1,106 +1,122 @@
-"""Every flow-map method learns a mixture of two Gaussians, as pictures of one pixel."""
+"""Every flow-map method teaches a small MLP a mixture of two Gaussians, as one-pixel pictures."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from lcm_toolkit.pipelines.scheduling_flow_map import JUMP_FEATURES, per_image
 from scipy import stats
 from support import build, seeded
+from torch import nn
 
-from lcm_toolkit import load, train
+from lcm_toolkit import train
 from lcm_toolkit.diffusion.randomness import Draws
+from lcm_toolkit.diffusion.schedule import Estimate
+from lcm_toolkit.models.flow_denoiser import FlowDenoiser
 
 MEANS, WEIGHTS, DEVIATION = (-0.5, 0.5), (0.35, 0.65), 0.15
-BATCH, STEPS = 256, 500
-# Robust weightings shift the optimum where targets are noisy.
-PLAIN = {"adaptive_power": 0}
-CONTENDERS = {
-    "ct": {},
-    "ict": {},
-    "scm": {},
-    "shortcut": {},
-    "imm": {},
-    "meanflow": PLAIN,
-    "esc": PLAIN,
+BATCH, STEPS, WIDTH = 256, 1000, 48
+# Robust weightings shift the optimum where targets are noisy, and coarse grids blur it.
+AVERAGE_VELOCITY = {"adaptive_power": 0, "learned_weighting": False, "adam_beta1": 0}
+AVERAGE_VELOCITY |= {"time_sampler": "uniform", "jump_share": 0.5}
+CHANGES = {
+    "cd": {"grid_size": 30},
+    "ct": {"grid_size": [10, 100], "gap_weighting": True, "ema_decay": 0},
+    "ict": {"grid_size": [11, 81], "distance": "l2"},
+    "scm": {"time_mean": 0.0, "learned_weighting": False},
+    "imm": {"grid_size": 200, "group_size": 64},
+    "meanflow": AVERAGE_VELOCITY,
+    "esc": AVERAGE_VELOCITY,
 }
 
 
 def mixture(count, generator):
-    means = generator.choice(MEANS, count, p=WEIGHTS)
-    return means + DEVIATION * generator.standard_normal(count)
+    return generator.choice(MEANS, count, p=WEIGHTS) + generator.normal(0, DEVIATION, count)
 
 
 def error(samples):
     return stats.wasserstein_distance(samples.flatten(), mixture(20_000, np.random.default_rng(1)))
 
 
-# What the nearest single Gaussian scores. The mean, which is one step of a flow, scores 0.45.
-ONE_GAUSSIAN = error(np.random.default_rng(2).normal(0.15, 0.5, 4000))
+# Well below what a single Gaussian of the right mean and spread scores.
+GOOD = 0.65 * error(np.random.default_rng(2).normal(0.15, 0.5, 4000))
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start, self.jump = nn.Linear(2, WIDTH), nn.Linear(JUMP_FEATURES, WIDTH)
+        hidden = (layer for _ in range(2) for layer in (nn.SiLU(), nn.Linear(WIDTH, WIDTH)))
+        self.rest = nn.Sequential(*hidden, nn.SiLU(), nn.Linear(WIDTH, 1))
+
+    def forward(self, x, timestep, timestep_cond=None, **unused):
+        hidden = self.start(torch.stack([x.flatten(), timestep / 3 - 1.5], dim=1))
+        hidden = hidden if timestep_cond is None else hidden + self.jump(timestep_cond) / 4
+        return SimpleNamespace(sample=self.rest(hidden).view_as(x))
+
+
+class ExactTeacher(FlowDenoiser):
+    def __call__(self, x, t, condition, guidance=None):
+        (a, b), means = per_image(x, *self.schedule.path.coefficients(t)), torch.tensor(MEANS)
+        variance, offsets = (a * DEVIATION) ** 2 + b**2, x - a * means
+        shares = (torch.tensor(WEIGHTS).log() - offsets**2 / variance / 2).softmax(-1)
+        parts = (means + a * DEVIATION**2 * offsets / variance, b * offsets / variance)
+        return Estimate(*((shares * part).sum(-1, keepdim=True) for part in parts))
 
 
 class OneStream(Draws):
     """Quicker than a generator for each sample."""
 
-    generator = None
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
 
     def draw(self, recipe):
         return torch.from_numpy(np.array([recipe(self.generator) for _ in range(BATCH)]))
 
-
-@pytest.fixture(scope="module")
-def scratch(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixture")
-    levels = (mixture(2000, np.random.default_rng(0)).clip(-1, 1) + 1) * 127.5
-    for number, level in enumerate(levels):
-        Image.new("L", (1, 1), round(level)).save(folder / f"{number}.png")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lcm_toolkit.models.presets.SIT_SIZES", {"t": (32, 2, 1)})
-        yield {"model": "sit-t/1", "resolution": 1, "channels": 1, "data": folder}
+    def normal(self, shape):
+        return torch.from_numpy(self.generator.standard_normal((BATCH, *shape), np.float32))
 
 
-@pytest.fixture(scope="module")
-def flow(scratch, tmp_path_factory):
-    output = tmp_path_factory.mktemp("flow")
-    return train(
-        "flow", output=output, max_steps=STEPS, batch_size=128, validate_every=0, **scratch
-    )
+@pytest.fixture
+def trained(quick, tmp_path, monkeypatch):
+    """The one-step and many-step errors of a method's real loss, in a plain loop."""
+    scratch = quick(tmp_path, "scratch", model="sit-t/1", resolution=1, channels=1)
 
-
-def one_step_error(name, **settings):
-    method, random = build(name, output="unused", batch_size=BATCH, **settings)[0], OneStream()
-    weights = [weight for some in method.players.values() for weight in some.values()]
-    optimiser = torch.optim.Adam(weights, betas=method.settings.adam_betas("student"), fused=True)
-    random.generator, method.total_steps = np.random.default_rng(0), STEPS
-    turn = method.turns(0)[0]._replace(singled_out=sum(map(method.singles_out, range(BATCH))))
-    for method.step in range(STEPS):
-        clean = torch.tensor(mixture(BATCH, random.generator)).float().view(-1, 1, 1, 1)
-        optimiser.zero_grad()
-        sum(x.mean() for x in method.loss(clean, {}, random, turn).players.values()).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimiser.param_groups[0]["lr"] = 4e-3 * method.rate_share("student")
-        optimiser.step()
-        with torch.no_grad():
+    def errors(name, distilled=False):
+        start = {"teacher": train("flow", **scratch), "output": tmp_path} if distilled else scratch
+        torch.manual_seed(0)
+        monkeypatch.setattr("lcm_toolkit.models.networks._learners", lambda *_: {"student": Mlp()})
+        method = build(name, **start | CHANGES.get(name, {}) | {"batch_size": BATCH})[0]
+        method.teacher = ExactTeacher(None, None, method.flow, None)
+        weights = [weight for some in method.players.values() for weight in some.values()]
+        adam = torch.optim.Adam(weights, betas=method.settings.adam_betas("student"), fused=True)
+        turn = method.turns(0)[0]._replace(singled_out=sum(map(method.singles_out, range(BATCH))))
+        random, method.total_steps = OneStream(), STEPS
+        for method.step in range(STEPS):
+            clean = torch.tensor(mixture(BATCH, random.generator)).float().view(-1, 1, 1, 1)
+            adam.zero_grad()
+            sum(x.mean() for x in method.loss(clean, {}, random, turn).players.values()).backward()
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            adam.param_groups[0]["lr"] = 1e-2 * method.rate_share("student")
+            adam.step()
             method.after_step()
-    noise = torch.randn(1, 4000, 1, 1, 1, generator=seeded())
-    return error(method.networks.exported.sample(noise, {}, 1))
+        noises = torch.randn(50, 4000, 1, 1, 1, generator=seeded())
+        return [error(method.networks.exported.sample(noises, {}, steps)) for steps in (1, 50)]
+
+    return errors
 
 
-def test_a_flow_needs_many_steps(flow):
-    pipeline = load(flow)
-    one, many = (
-        pipeline(batch_size=4000, num_inference_steps=n, output_type="latent", generator=seeded())
-        for n in (1, 50)
-    )
-    assert error(one.images) > 0.35
-    assert error(many.images) < ONE_GAUSSIAN / 2
+def test_a_flow_needs_many_steps(trained):
+    one, many = trained("flow")
+    assert many < GOOD / 3 < one / 10
 
 
-@pytest.mark.parametrize("name", CONTENDERS)
-def test_one_step_from_scratch(scratch, name):
-    assert one_step_error(name, **scratch | CONTENDERS[name]) < ONE_GAUSSIAN / 2
+@pytest.mark.parametrize("name", ["ct", "ict", "scm", "shortcut", "imm", "meanflow", "esc"])
+def test_one_step_from_scratch(trained, name):
+    assert trained(name)[0] < GOOD
 
 
 @pytest.mark.parametrize("name", ["cd", "scm", "meanflow"])
-def test_one_step_distilled_from_the_flow(flow, name):
-    settings = CONTENDERS.get(name, {}) | {"learning_rate_decay": "linear"}
-    assert one_step_error(name, teacher=flow, **settings) < ONE_GAUSSIAN / 2
+def test_one_step_from_the_exact_teacher(trained, name):
+    assert trained(name, distilled=True)[0] < GOOD

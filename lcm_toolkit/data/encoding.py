@@ -102,7 +102,7 @@ class Encoder:
 
     @cached_property
     def _autoencoder(self) -> Autoencoder:
-        return Autoencoder(self.family, self.device, self.teacher.dtype)
+        return Autoencoder(self.family, self.device, self.teacher.dtype, without="decoder")
 
     def condition(self, prompts: Sequence[str]) -> Condition:
         """The prompts' embeddings on the device, with the framing of an uncropped picture."""

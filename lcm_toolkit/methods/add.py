@@ -72,8 +72,9 @@ class AdversarialDiffusion(Adversarial):
     def prepare(self, embed: Callable[[str], Condition]) -> None:
         super().prepare(embed)
         settings, student = self.settings, self.networks.student
-        self.autoencoder = Autoencoder(student.family, self.device, student.dtype)
-        self.autoencoder.drop_encoder()
+        self.autoencoder = Autoencoder(
+            student.family, self.device, student.dtype, without="encoder"
+        )
         side = settings.discriminator_size
         self.dino = DinoFeatures(settings.discriminator, side, self.device, student.dtype)
         self._timesteps = torch.tensor(self.visited, device=self.device)

@@ -1,6 +1,7 @@
 """Between pixels in [-1, 1] and the space that a family's U-Net works in."""
 
 from functools import partial
+from typing import Literal
 
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
@@ -33,14 +34,20 @@ class Autoencoder:
     """The family's VAE, or the identity for pixels. It takes and gives fp32."""
 
     def __init__(
-        self, family: Family, device: torch.device, dtype: torch.dtype = torch.float32
+        self,
+        family: Family,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        without: Literal["encoder", "decoder"] | None = None,
     ) -> None:
         self.device, self.downscale, self.dtype = device, family.downscale, vae_dtype(dtype)
         self.channels = family.skeleton.config.in_channels
         self.vae = None
         if family.image_components:
-            vae = family.source.load("vae", self.dtype).to(device)
-            self.vae = Streamliner(self.dtype, fuse=can_fuse(device)).twin(vae)
+            vae = family.source.load("vae", self.dtype)
+            if without:
+                setattr(vae, without, None)
+            self.vae = Streamliner(self.dtype, fuse=can_fuse(device)).twin(vae.to(device))
             config = self.vae.config
             self.centre = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
             spread = torch.tensor(config.latents_std or [1.0], device=device).view(-1, 1, 1)
@@ -71,10 +78,6 @@ class Autoencoder:
             partial(recomputed, self.vae.decode) if tracked and len(parts) > 1 else self.vae.decode
         )
         return torch.cat([decode(part).sample for part in parts]).float()
-
-    def drop_encoder(self) -> None:
-        if self.vae:
-            self.vae.encoder = None
 
     def checkpoint_gradients(self) -> None:
         if self.vae:

@@ -93,7 +93,9 @@ class Validator:
             scored = final or steps == usual or (settings.can_collapse and steps == 1)
             results.append(self._few_steps("student", self.student, steps, scored))
         results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
-        autoencoder = Autoencoder(self.student.family, self.device, self.student.dtype)
+        autoencoder = Autoencoder(
+            self.student.family, self.device, self.student.dtype, without="encoder"
+        )
         for row, latents in results:
             row.pictures = row.pictures or to_images(autoencoder.decode(latents[:COLUMNS]))
         rows = [row for row, _ in results]
