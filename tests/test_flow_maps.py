@@ -103,6 +103,21 @@ def test_tangents_match_torchs_plain_ones_and_finite_differences(
     assert (change - plain).norm() < 1e-4 * plain.norm()
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("family", "changes"), [("sdxl", {}), ("scratch", {"model": "sit-t/2"})])
+def test_half_precision_tangents_point_the_same_way(quick, tmp_path, family, changes, precision):
+    def drift(mixed_precision):
+        settings = quick(tmp_path, family, mixed_precision=mixed_precision, **changes)
+        method, encoder = build("meanflow", **settings)
+        shaken(method)
+        shape = method.family.latent_shape(method.settings.resolution)
+        x, v = torch.randn(2, 2, *shape, generator=seeded())
+        t, condition = torch.tensor([0.5, 0.9], dtype=torch.float64), encoder.condition(PROMPTS[:2])
+        return method.drift(lambda *_: (v, x), x, t, t / 4, condition, torch.ones_like(t))[1]
+
+    assert torch.cosine_similarity(drift(precision).flatten(1), drift("no").flatten(1)).min() > 0.99
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
 def test_a_student_starts_as_its_teacher_whatever_the_jump(quick, tmp_path, family, rank):
@@ -219,6 +234,15 @@ def test_distilled_students_are_validated_and_evaluated(runs, quick, tmp_path, t
         distances = [row["scores"]["patch_distance"] for row in rows if row["role"] != "teacher"]
         assert {row["role"] for row in rows} >= {"teacher", "undistilled", "student"}
         assert len(set(distances)) == len(distances)
+
+
+def test_a_pixel_teacher_and_a_flows_lora_are_exported_whole(runs, quick, tmp_path):
+    starts = {"pixel": {}, "classes": {"model": None, "teacher": runs("flow")[0], "lora_rank": 2}}
+    for family, changes in starts.items():
+        settings = quick(tmp_path / family, family, learning_rate=3e-3, **changes)
+        student, teacher = (load(x).unet for x in (train("cd", **settings), settings["teacher"]))
+        assert torch.equal(student.conv_in.weight, teacher.conv_in.weight)
+        assert not torch.equal(*(x.mid_block.resnets[0].conv1.weight for x in (student, teacher)))
 
 
 def test_latents_from_scratch(quick_for, teachers, tmp_path):
@@ -359,6 +383,8 @@ def test_class_folders_as_people_save_them(quick_for, class_folders, tmp_path):
         ("scm", "sd", {"model": "unet-tiny"}, "not both"),
         ("flow", "scratch", {"model": "sit-m/2"}, "no --model sit-m/2"),
         ("flow", "scratch", {"model": "sit-t/3"}, "multiple of 3"),
+        ("flow", "scratch", {"model": "sit-t/16"}, "multiple of 16"),
+        ("flow", "scratch", {"zero_snr": True}, "no noise schedule"),
         ("flow", "scratch", {"data": None}, "give --data"),
         ("flow", "scratch", {"guidance": 2}, "unconditional"),
         ("flow", "scratch", {"lora_rank": 4}, "does not go with --model"),

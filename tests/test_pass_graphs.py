@@ -12,6 +12,7 @@ from lcm_toolkit import train
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.training.pass_graphs import PassGraphs
+from lcm_toolkit.training.stepper import Stepper
 
 
 @pytest.fixture
@@ -30,6 +31,8 @@ def test_replays_give_the_same_bits_and_never_touch_the_host(
     start, replays = start_for(method), []
     changes = two_shapes if start == "sdxl" else {"dropout": 0.1, "guidance": 2}
     settings = quick_for(method, None, start, max_steps=4, **changes)
+    # Being watched changes how torch rounds tangents, so every pass is.
+    monkeypatch.setattr(Stepper, "_pass", waits_for_device()(Stepper._pass))
     plain = train(method, **settings | {"output": tmp_path / "plain"})
 
     def record(self, run):

@@ -88,7 +88,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "adversarial_weight":   (5e-3,     5e-3,     5e-3),
         "finish_share":         (0.7,      0.5,      0.5),
         "earliest_finish":      (120,      120,      170),
-        "finish_guidance_share": (0.1,     0.1,      1.0),
+        "finish_guidance_share": (0.2,     0.2,      1.0),
     },
     "auto lora": {
         "finish_learning_rate": (2e-4,     1e-4,     5e-5),
@@ -272,6 +272,8 @@ def _check(settings: MethodSettings, family: Family) -> None:
         and settings.resolution != family.native_resolution
     ):
         raise ToolkitError(f"{name} draws one size only; leave out --resolution.")
+    if isinstance(family, Flow) and (settings.prediction_type or settings.zero_snr is not None):
+        raise ToolkitError(f"{name} has no noise schedule for --prediction-type or --zero-snr.")
     if not settings.resolution or settings.resolution % family.resolution_multiple:
         raise ToolkitError(
             f"--resolution must be a multiple of {family.resolution_multiple} for {name}."

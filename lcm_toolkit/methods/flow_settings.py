@@ -14,7 +14,7 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 GridSize = Annotated[int, Field(ge=2, le=100_000)]
 PRESETS = r"^(unet-(tiny|cifar)|sit-(t|s|b|l|xl)/[1-9]\d?)$"
 ONLY_FROM_SCRATCH = ("channels", "classes", "dropout")
-ONLY_WITH_TEACHER = ("teacher_config", "style_lora", "negative_prompt", "prediction_type", "init")
+ONLY_WITH_TEACHER = ("teacher_config", "style_lora", "negative_prompt", "init")
 
 
 class FlowMapSettings(MethodSettings):

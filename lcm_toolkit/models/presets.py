@@ -70,7 +70,9 @@ class Preset(ModelSource):
         else:
             size, _, patch = self.name.removeprefix("sit-").partition("/")
             self._config |= dict(zip(("width", "depth", "heads"), SIT_SIZES[size], strict=True))
-            self._config["patch_size"] = int(patch)
+            # A picture below one patch gets as far as the check of the resolution.
+            side = max(int(patch), self._config["sample_size"])
+            self._config |= {"patch_size": int(patch), "sample_size": side}
 
     def component_class(self, component: str) -> Any:
         if component == "unet":

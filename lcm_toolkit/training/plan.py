@@ -90,7 +90,7 @@ class Plan:
         ):
             raise ToolkitError(
                 f"--batch-size must be a multiple of the group size {group}, with a group or more "
-                "for each process."
+                "for each process; change it, or the group size's own flag."
             )
         if (settings.device_batch_size or group) < settings.smallest_pass:
             raise ToolkitError(f"--device-batch-size must be at least the group size {group}.")
