@@ -99,10 +99,10 @@ def student_contenders(
     if student.lora:  # so that it is timed as it would be deployed
         pipeline.fuse_lora()
         pipeline.unload_lora_weights()
-    family, counts = student.family, STEPS
+    family, counts = student.family, list(STEPS)
     scale = guidance if family.has_guidance_input else 1.0
     if isinstance(family, Flow):
-        scale, counts = None, tuple(sorted({*STEPS, training_of(family.flow)["steps"]}))
+        scale, counts = None, sorted({*STEPS, training_of(family.flow)["steps"]})
     return [Contender(Row(name, role, n, n), pipeline, pipeline.scheduler, scale) for n in counts]
 
 

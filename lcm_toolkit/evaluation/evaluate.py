@@ -91,7 +91,8 @@ class Evaluation:
             raise ToolkitError(
                 f"{self.teacher.source.name} cannot be the teacher of {settings.model}."
             )
-        self.others = {name: locate(name, teacher and teacher.teacher) for name in settings.compare}
+        base = teacher.teacher if teacher else None
+        self.others = {name: locate(name, base) for name in settings.compare}
         self.real_source = settings.real or (None if teacher else self._training_data())
         self.real = read_dataset(self.real_source, reads_text=False) if self.real_source else None
 

@@ -30,6 +30,7 @@ TABLE: dict[str, dict[str, Any]] = {
     "lora": {
         "learning_rate":       (4e-3,     3e-4,     1e-4),
         "lora_rank":           (16,       32,       64),
+        "skip_steps":          (200,      20,       20),
         "guidance":            ([3.0],    [3.0],    [8.5]),
         "ema_decay":           (0.0,      0.0,      0.0),
         "guidance_boost":      (1.0,      1.0,      1.0),

@@ -59,7 +59,7 @@ class Preset(ModelSource):
                 vae.get("latent_channels", 4),
                 2 ** (len(vae["block_out_channels"]) - 1),
             )
-        self._config = {
+        self._config: dict[str, Any] = {
             "sample_size": max(1, (settings.resolution or USUAL_SIDE * downscale) // downscale),
             "in_channels": channels,
             "out_channels": channels,

@@ -39,9 +39,14 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Ten
     return make_dual(output, torch.cat(changes, dim=-2).to(output.dtype))
 
 
-def _group_norm(images: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    """torch's rule cannot read channels-last images."""
-    return functional.group_norm(images.contiguous(), *arguments, **options)
+def _group_norm(
+    images: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float
+) -> Tensor:
+    """torch's rule cannot read channels-last images, and is slow for constant weights."""
+    normed, change = unpack_dual(functional.group_norm(images.contiguous(), num_groups, eps=eps))
+    weight, bias = (x.to(normed.dtype).view(-1, *[1] * (images.ndim - 2)) for x in (weight, bias))
+    output = torch.addcmul(bias, normed, weight)
+    return output if change is None else make_dual(output, change * weight)
 
 
 RULES: dict[Callable, Callable] = {
