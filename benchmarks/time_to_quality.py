@@ -156,7 +156,7 @@ def main() -> None:
     )
     parser.add_argument("images", type=Path)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--contenders", nargs="*", default=["plain@3e-4", "lcm-lora", "auto"])
+    parser.add_argument("--contenders", nargs="*", default=["plain@1e-4", "lcm-lora", "auto"])
     parser.add_argument("--minutes", type=float, nargs="+", default=[0.8, 5.0])
     parser.add_argument("--plain-minutes", type=float, nargs="+", default=[0.8, 5.0, 8.0])
     parser.add_argument("--teacher", default=BUNDLED)

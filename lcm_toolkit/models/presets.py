@@ -30,7 +30,7 @@ UNETS: dict[str, dict[str, Any]] = {
         "down_block_types": ("DownBlock2D",) * 3,
         "up_block_types": ("UpBlock2D",) * 3,
     },
-    # The size and shape of DDPM++, which the papers train on CIFAR-10.
+    # The shape of DDPM++, which the papers train on CIFAR-10.
     "unet-cifar": {
         "block_out_channels": (256, 256, 256),
         "layers_per_block": 4,
