@@ -113,7 +113,7 @@ def test_half_precision_tangents_point_the_same_way(quick, tmp_path, family, cha
         shape = method.family.latent_shape(method.settings.resolution)
         x, v = torch.randn(2, 2, *shape, generator=seeded())
         t, condition = torch.tensor([0.5, 0.9], dtype=torch.float64), encoder.condition(PROMPTS[:2])
-        return method.drift(lambda *_: (v, x), x, t, t / 4, condition, torch.ones_like(t))[1]
+        return method.drift(None, (v, x), x, t, t / 4, condition, torch.ones_like(t))[1]
 
     assert torch.cosine_similarity(drift(precision).flatten(1), drift("no").flatten(1)).min() > 0.99
 

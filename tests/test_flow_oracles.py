@@ -1,6 +1,7 @@
 """The flow-map methods and their parts against closed forms for Gaussian data, in float64."""
 
 import math
+from functools import partial
 from statistics import NormalDist
 from types import SimpleNamespace
 
@@ -195,7 +196,8 @@ def test_halving_the_gap_cuts_the_consistency_residual_by_the_solvers_order(
     path, x = PATHS[path_name](1.0), normal(1).expand(2, 1, 1, 1)
     t, end = times(path, 0.6, 0.6), times(path, 0.0, 0.0)
     s = t - torch.tensor([2e-3, 1e-3])
-    stepped = SOLVERS[solver](path, lambda x, t: exact_split(path, x, t), x, t, s)
+    field = partial(exact_split, path)
+    stepped = SOLVERS[solver](path, field, field(x, t), x, t, s)
     wide, narrow = (exact_jump(path, x, t, end) - exact_jump(path, stepped, s, end)).flatten()
     assert wide / narrow == pytest.approx(gain, rel=0.02)
 
@@ -208,21 +210,37 @@ def test_the_exact_flow_map_does_not_drift(exact, name, path_name):
     (t, r), path = method.span(draws(64)), method.path
 
     def drift(mean, warmth):
-        field = lambda x, t: exact_split(path, x, t, mean)  # noqa: E731
-        return method.drift(field, x, t, r, {}, torch.full_like(t, warmth))[1].abs().max()
+        field = partial(exact_split, path, mean=mean)
+        return (
+            method.drift(field, field(x, t), x, t, r, {}, torch.full_like(t, warmth))[1].abs().max()
+        )
 
     assert drift(TEXT_MEAN, 1) < 1e-9
     assert min(drift(EMPTY_MEAN, 1), drift(TEXT_MEAN, 0.5)) > 0.01
 
 
 @each_path
-def test_discrete_time_tends_to_continuous_time(exact, path_name):
+@pytest.mark.parametrize("warmth", [1, 0.3])
+def test_discrete_time_tends_to_continuous_time(exact, path_name, warmth):
     methods = [exact("meanflow", path=path_name, grid_size=size) for size in (None, 5000)]
     path, x = methods[0].path, normal(2)
     t, r = times(path, 0.7, 0.4), times(path, 0.3, 0.0)
-    wrong = lambda x, t: exact_split(path, x, t, EMPTY_MEAN)  # noqa: E731
-    drifts = [method.drift(wrong, x, t, r, {}, torch.ones_like(t)) for method in methods]
+    wrong, warmth = partial(exact_split, path, mean=EMPTY_MEAN), torch.full_like(t, warmth)
+    drifts = [method.drift(wrong, wrong(x, t), x, t, r, {}, warmth) for method in methods]
     torch.testing.assert_close(*drifts, rtol=5e-3, atol=1e-3)
+
+
+def test_a_second_order_step_leaves_discrete_meanflow_less_to_learn(exact):
+    """The student is exact, so all of its loss is the solver's error."""
+
+    def error(solver):
+        method = exact("meanflow", grid_size=50, solver=solver, adaptive_power=0)
+        method.field = lambda own, condition: partial(exact_split, method.path)
+        return (
+            method.loss(normal(64), {}, draws(64), Turn(singled_out=64)).players["student"].mean()
+        )
+
+    assert error("heun") < error("euler") / 100
 
 
 def test_meanflows_guidance_has_the_scale_omega_over_one_minus_kappa(exact, class_folders):

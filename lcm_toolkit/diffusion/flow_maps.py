@@ -12,16 +12,17 @@ from lcm_toolkit.pipelines.scheduling_flow_map import Path, per_image
 Field = Callable[[Tensor, Tensor], Estimate]
 
 
-def euler(path: Path, field: Field, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
-    return x + per_image(x, s - t)[0] * path.velocity(*field(x, t), t)
+# A solver steps from `t` to `s`. `here` is the field's value at `x` and `t`.
+def euler(path: Path, field: Field, here: Estimate, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
+    return x + per_image(x, s - t)[0] * path.velocity(*here, t)
 
 
-def ddim(path: Path, field: Field, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
-    return path.mix(*field(x, t), s)
+def ddim(path: Path, field: Field, here: Estimate, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
+    return path.mix(*here, s)
 
 
-def heun(path: Path, field: Field, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
-    step, slope = per_image(x, s - t)[0], path.velocity(*field(x, t), t)
+def heun(path: Path, field: Field, here: Estimate, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
+    step, slope = per_image(x, s - t)[0], path.velocity(*here, t)
     return x + step / 2 * (slope + path.velocity(*field(x + step * slope, s), s))
 
 

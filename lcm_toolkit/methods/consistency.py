@@ -40,7 +40,8 @@ class Consistency(FlowMap):
         (t, s, r), own = self.times(random), Estimate(clean, random.normal(clean.shape[1:]))
         noisy, condition = self.path.mix(*own, t), self.perturbed(condition, random)
         with torch.no_grad():
-            stepped = self.solved(self.field(own, condition), noisy, t, s)
+            field = self.field(own, condition)
+            stepped = self.solved(field, field(noisy, t), noisy, t, s)
             target = self.target.jump(stepped, s, condition, r)
         prediction = self.student.jump(noisy, t, condition, r)
         return self.scored(prediction, target, t, r, self.weight(t, s))

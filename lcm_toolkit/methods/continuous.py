@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lcm_toolkit.diffusion.flow_maps import Field, jump_coefficients
 from lcm_toolkit.diffusion.randomness import Draws
+from lcm_toolkit.diffusion.schedule import Estimate
 from lcm_toolkit.methods.flow_map import FlowMap
 from lcm_toolkit.methods.flow_settings import ContinuousSettings
 from lcm_toolkit.models.families import Condition
@@ -34,16 +35,25 @@ class Continuous(FlowMap):
 
     @torch.no_grad()
     def drift(
-        self, field: Field, x: Tensor, t: Tensor, r: Tensor, condition: Condition, warmth: Tensor
+        self,
+        field: Field,
+        here: Estimate,
+        x: Tensor,
+        t: Tensor,
+        r: Tensor,
+        condition: Condition,
+        warmth: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The student's velocity w, and how fast its landing p * x + q * w moves along the field.
 
-        That is p * (v - w) + q * (dw/dt + curvature * x), where v is the field's velocity.
+        That is p * (v - w) + warmth * q * (dw/dt + curvature * x), where v is the velocity of
+        `here`, the field's value at `x` and `t`.
         """
         path, (p, q) = self.path, jump_coefficients(self.path, t, r)
+        velocity, (p, warm_q, weight) = path.velocity(*here, t), per_image(x, p, warmth * q, warmth)
         if self.settings.grid_size:
-            return self._secant(field, x, t, r, condition)
-        velocity, (p, warm_q) = path.velocity(*field(x, t), t), per_image(x, p, warmth * q)
+            own, whole = self._secant(field, here, x, t, r, condition)
+            return own, torch.lerp(p * (velocity - own), whole, weight)
 
         def own_velocity(x: Tensor, t: Tensor) -> Tensor:
             return path.velocity(*self.unfused(x, t, condition | {"end": r}), t)
@@ -53,13 +63,13 @@ class Continuous(FlowMap):
         return own, p * (velocity - own) + change + path.curvature * warm_q * x
 
     def _secant(
-        self, field: Field, x: Tensor, t: Tensor, r: Tensor, condition: Condition
+        self, field: Field, here: Estimate, x: Tensor, t: Tensor, r: Tensor, condition: Condition
     ) -> tuple[Tensor, Tensor]:
         """In discrete time: the difference over one step of a grid."""
         path, (low, high) = self.path, self.flow.positions
         step = (high - low) / (self.settings.grid_size - 1)
         s = path.time_at((path.position(t) - step).clamp(min=low)).maximum(r)
-        later = self.student.jump(self.solved(field, x, t, s), s, condition, r)
+        later = self.student.jump(self.solved(field, here, x, t, s), s, condition, r)
         estimate = self.student(x, t, condition | {"end": r})
         length = per_image(x, (t - s).clamp(min=1e-4))[0]
         return path.velocity(*estimate, t), (path.mix(*estimate, r) - later) / length

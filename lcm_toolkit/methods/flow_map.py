@@ -137,8 +137,8 @@ class FlowMap(Method):
 
         return taught if self.settings.teacher else lambda x, t: own
 
-    def solved(self, field: Field, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
-        return SOLVERS[self.settings.solver](self.path, field, x, t, s)
+    def solved(self, field: Field, here: Estimate, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
+        return SOLVERS[self.settings.solver](self.path, field, here, x, t, s)
 
     def velocity(self, x: Tensor, t: Tensor, condition: Condition, r: Tensor) -> Tensor:
         """The student's: on the linear path, the average velocity of its jump."""
@@ -172,6 +172,10 @@ class FlowMap(Method):
 
 def first_rows(condition: Condition, count: int) -> Condition:
     return {name: value[:count] for name, value in condition.items()}
+
+
+def first_parts(estimate: Estimate, count: int) -> Estimate:
+    return Estimate(estimate.clean[:count], estimate.noise[:count])
 
 
 def chosen(rows: Tensor, first: Estimate, others: Estimate) -> Estimate:

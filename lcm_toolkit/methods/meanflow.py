@@ -11,7 +11,7 @@ from lcm_toolkit.diffusion.randomness import Draws
 from lcm_toolkit.diffusion.schedule import Estimate
 from lcm_toolkit.methods.base import Loss, Turn, comes_up
 from lcm_toolkit.methods.continuous import Continuous
-from lcm_toolkit.methods.flow_map import chosen, first_rows
+from lcm_toolkit.methods.flow_map import chosen, first_parts, first_rows
 from lcm_toolkit.models.families import Condition
 
 
@@ -29,11 +29,13 @@ class MeanFlow(Continuous):
             guide = self.guided_field(own, seen)(noisy, t)
             target = self.path.velocity(*guide, t)
         if count:
-            jumping = Estimate(guide.clean[:count], guide.noise[:count])
-            x, start, end, warmth = (y[:count] for y in (noisy, t, r, self.warmth(random)))
-            velocity, drift = self.drift(
-                lambda *_: jumping, x, start, end, first_rows(seen, count), warmth
+            rows = first_rows(seen, count)
+            field, here = (
+                self.guided_field(first_parts(own, count), rows),
+                first_parts(guide, count),
             )
+            x, start, end, warmth = (y[:count] for y in (noisy, t, r, self.warmth(random)))
+            velocity, drift = self.drift(field, here, x, start, end, rows, warmth)
             target[:count] = velocity + drift
         return self.scored(self.velocity(noisy, t, seen, r), target, t, r)
 

@@ -1,5 +1,6 @@
 """Continuous-time consistency models (arXiv 2410.11081): sCT, or sCD when there is a teacher."""
 
+import torch
 from torch import Tensor
 
 from lcm_toolkit.diffusion.flow_maps import jump_coefficients
@@ -17,7 +18,9 @@ class ContinuousConsistency(Continuous):
         (t, r), own = self.span(random), Estimate(clean, random.normal(clean.shape[1:]))
         noisy, condition = self.path.mix(*own, t), self.perturbed(condition, random)
         field, warmth = self.field(own, condition), self.warmth(random)
-        _, drift = self.drift(field, noisy, t, r, condition, warmth)
+        with torch.no_grad():
+            here = field(noisy, t)
+        _, drift = self.drift(field, here, noisy, t, r, condition, warmth)
         # The paper's G, which already holds its prior weight.
         tangent = per_sample(jump_coefficients(self.path, t, r)[0]).to(drift) * drift
         norm = tangent.flatten(1).norm(dim=1)
