@@ -67,18 +67,19 @@ def plain_rate(trainer: PlainTrainer, files: list[Path]) -> float:
     return len(files) / statistics.median(seconds[1:])
 
 
-def run_plain(model: Path, data: Path, options: argparse.Namespace) -> list[Result]:
-    trainer, results = PlainTrainer(model, DTYPES[options.precision], options.resolution, RANK), []
+def run_plain(model: Path, data: Path, options: argparse.Namespace, precision: str) -> list[Result]:
+    trainer, results = PlainTrainer(model, DTYPES[precision], options.resolution, RANK), []
     for size in sorted(options.baseline_batch_sizes):
         try:
             rate = plain_rate(trainer, sorted(data.glob("*.jpg"))[:size])
         except torch.OutOfMemoryError:
             break
-        results.append(Result(f"diffusers + peft, batch {size}", rate, rate, peak_gibibytes()))
+        name = f"diffusers + peft, {DTYPES[precision]}, batch {size}"
+        results.append(Result(name, rate, rate, peak_gibibytes()))
     return results
 
 
-def run_ours(model: Path, data: Path, options: argparse.Namespace) -> list[Result]:
+def run_ours(model: Path, data: Path, options: argparse.Namespace) -> Result:
     """A whole run through the public API; its peak includes encoding, saving and the export."""
     os.environ["TRITON_CACHE_DIR"] = str(data.parent / "kernels")
     output = lcm_toolkit.train(
@@ -98,7 +99,7 @@ def run_ours(model: Path, data: Path, options: argparse.Namespace) -> list[Resul
     state = json.loads(max(output.glob("checkpoints/*/state.json")).read_text())
     warm = statistics.median(row["samples_per_second"] for row in log[1:])
     cold = options.batch_size * options.steps / state["seconds"]
-    return [Result(f"lcm_toolkit, batch {options.batch_size}", warm, cold, peak_gibibytes())]
+    return Result(f"lcm_toolkit, batch {options.batch_size}", warm, cold, peak_gibibytes())
 
 
 def most_samples_per_second(options: argparse.Namespace) -> float:
@@ -125,7 +126,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=12 if ON_GPU else 2)
     parser.add_argument("--baseline-batch-sizes", type=int, nargs="+", help="the best one counts")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--precision", choices=DTYPES, default=training_precision(None, DEVICE))
+    usual = training_precision(None, DEVICE, large=True)
+    parser.add_argument("--precision", choices=DTYPES, default=usual)
     options = parser.parse_args()
     resolution, steps, sizes = 256, 4, [options.batch_size]
     if ON_GPU:
@@ -139,9 +141,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch) / "images"
         write_images(data, options.steps * options.batch_size, options.resolution)
-        *plain, ours = [
-            x for run in (run_plain, run_ours) for x in isolated(run, model, data, options)
-        ]
+        # On a CPU half precision may be the slower for the baseline.
+        precisions = sorted({options.precision, *([] if ON_GPU else ["no"])})
+        plain = [x for each in precisions for x in isolated(run_plain, model, data, options, each)]
+        ours = isolated(run_ours, model, data, options)
 
     ceiling, best = most_samples_per_second(options), max(plain, key=lambda result: result.warm)
     rows = [["", "Samples/s, warm", "Samples/s, cold", "Peak GiB", "Share of the matrix rate"]]

@@ -179,6 +179,24 @@ def test_loras_are_planned_within_common_cards(
     assert plan.footprint.peak(plan.layout) < plan.memory
 
 
+@pytest.mark.parametrize(
+    ("method", "size", "has_bf16", "expected"),
+    [
+        ("flow", "large", True, "bf16"),
+        ("flow", "large", False, "no"),
+        ("flow", "medium", True, "no"),
+        ("imm", "large", True, "no"),
+    ],
+)
+def test_a_cpu_takes_bf16_where_it_is_faster_and_fine_enough(
+    quick_for, monkeypatch, method, size, has_bf16, expected
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    monkeypatch.setattr("lcm_toolkit.training.plan.size_of", lambda _: size)
+    plan = Plan(training_settings(method, **quick_for(method, "run", "scratch")))
+    assert plan.settings.mixed_precision == expected
+
+
 def test_a_disk_that_cannot_hold_the_run_is_refused(quick, tmp_path, monkeypatch):
     monkeypatch.setattr("lcm_toolkit.training.plan.free_space", lambda path: 100_000)
     assert "choose another --output" in refusal("train", "lcm", *flags(quick(tmp_path)))

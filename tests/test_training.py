@@ -12,14 +12,17 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 from support import (
+    PROMPTS,
     ROOT,
     assert_same_to_rounding,
     assert_same_weights,
     at_step,
+    build,
     flags,
     in_two_processes,
     last_checkpoint,
     python,
+    seeded,
     snapshot,
     waits_for_device,
 )
@@ -157,6 +160,22 @@ def test_half_precision_keeps_fp32_weights_and_the_same_loss(quick, tmp_path, me
     assert {weight.dtype for weight in last_checkpoint(half).values()} == {torch.float32}
     assert losses(half)[0] == pytest.approx(losses(exact)[0], rel=0.1)
     assert losses(half)[0] != losses(exact)[0]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_convolutions_as_products_give_the_same_gradients(
+    quick, tmp_path, monkeypatch, precision
+):
+    def gradients(**changes):
+        method, encoder = build("lcm-lora", **quick(tmp_path, loss="l2", **changes))
+        clean, noise = torch.randn(2, 4, 4, 8, 8, generator=seeded())
+        inputs = (clean, encoder.condition(PROMPTS[:4]), noise, torch.full((4,), 499), None)
+        method.pair_loss(*inputs).players["student"].mean().backward()
+        return torch.cat([x.grad.flatten() for x in method.networks.trainable.values()])
+
+    exact = gradients()
+    monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
+    assert 0 < (gradients(mixed_precision=precision) - exact).norm() < 0.1 * exact.norm()
 
 
 def test_validation_leaves_training_alone_and_keeps_the_best(quick, tmp_path):

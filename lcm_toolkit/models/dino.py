@@ -37,7 +37,7 @@ class DinoFeatures:
             tokens, side, side
         )
         if device.type == "cpu" and dtype == torch.float32:
-            use_cpu_kernels(self.model)
+            use_cpu_kernels(self.model, dtype)
 
     def __call__(self, pixels: Tensor) -> tuple[list[Tensor], Tensor]:
         """Return each tap as (samples, width, patches), and the embedding of the whole picture."""

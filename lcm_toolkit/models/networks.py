@@ -155,8 +155,8 @@ def build_networks(
         if unet is frozen or not sharded:  # FSDP hooks into the very modules that it was given
             unet = streamliner.twin(unet)
         set_attention(unet, streamliner.kernel)
-        if device.type == "cpu" and dtype == torch.float32 and not sharded:
-            use_cpu_kernels(unet)
+        if device.type == "cpu" and not sharded:
+            use_cpu_kernels(unet, dtype)
         if dropout:
             dropout.install(unet)
         return unet

@@ -1,4 +1,4 @@
-"""Faster fp32 products on a CPU.
+"""Faster products on a CPU.
 
 torch sends fp32 matrix products to MKL, which is at half speed on AMD processors, and it
 rearranges a convolution's whole weight at every call, which on a U-Net's small inner feature maps
@@ -22,7 +22,7 @@ MAX_POSITIONS = 256
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if rows.numel() * len(weight) < MIN_WORK:
+    if rows.dtype != torch.float32 or rows.numel() * len(weight) < MIN_WORK:
         return functional.linear(rows, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
@@ -62,7 +62,7 @@ class FrozenConv2d(nn.Conv2d):
         side, (count, _, height, width) = self.kernel_size[0], images.shape
         if side > 1 and count * height * width > MAX_POSITIONS:
             return super().forward(images)
-        rows = images.permute(0, 2, 3, 1)
+        rows = images.to(self.weight.dtype).permute(0, 2, 3, 1)
         if side > 1:
             padded = functional.pad(rows, (0, 0, 1, 1, 1, 1))
             shifts = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
@@ -71,12 +71,12 @@ class FrozenConv2d(nn.Conv2d):
         return _Product.apply(rows, matrix, self.bias).permute(0, 3, 1, 2)
 
 
-def use_cpu_kernels(network: nn.Module) -> None:
-    """For a network that is on the CPU and computes in fp32."""
+def use_cpu_kernels(network: nn.Module, dtype: torch.dtype) -> None:
+    """For a network that is on the CPU. In half precision torch itself takes oneDNN's products."""
     if not torch.backends.mkldnn.is_available():
         return
     for layer in network.modules():
-        if type(layer) is nn.Linear:
+        if type(layer) is nn.Linear and dtype == torch.float32:
             layer.__class__ = CpuLinear
         elif isinstance(layer, LowRankLinear):
             layer.product = _product

@@ -19,15 +19,21 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def training_precision(requested: str | None, device: torch.device, fine: bool = False) -> str:
-    """Default to bf16 on GPUs that have it, unless the loss needs fp16's three `fine`r bits."""
+def training_precision(
+    requested: str | None, device: torch.device, large: bool, fine: bool = False
+) -> str:
+    """Default to bf16 where it is fast, unless the loss needs `fine`r differences than it holds.
+
+    On a CPU it takes a `large` model for the faster products to repay the casts.
+    """
     if requested == "bf16" and not has_bf16(device):
         raise ToolkitError("This GPU has no bf16; use --mixed-precision fp16.")
     if requested:
         return requested
-    if device.type != "cuda":
-        return "no"
-    return "bf16" if has_bf16(device) and not fine else "fp16"
+    if device.type == "cuda":
+        return "bf16" if has_bf16(device) and not fine else "fp16"
+    is_fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return "bf16" if is_fast and large and not fine else "no"
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:

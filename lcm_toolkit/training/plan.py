@@ -37,7 +37,8 @@ class Plan:
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # "no" is also its default
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
-        precision = training_precision(asked, team.device, requested.takes_small_differences)
+        large, fine = size_of(family) == "large", requested.takes_small_differences
+        precision = training_precision(asked, team.device, large, fine)
         kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
         # A resumed run has its student in a checkpoint, and no need for the one it started from.
         self.start = (
