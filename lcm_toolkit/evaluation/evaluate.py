@@ -29,6 +29,7 @@ from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
 from lcm_toolkit.files import read_json, read_json_lines, visible_entries
 from lcm_toolkit.inference.loading import Located, locate
+from lcm_toolkit.inference.manifest import run_settings
 from lcm_toolkit.models.families import Family, Flow, family_of
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import default_device, device_name
@@ -115,12 +116,11 @@ class Evaluation:
         )
 
     def _training_data(self) -> str:
-        record = self.student.family.source.folder / "run.json"
-        if not record.is_file():
+        if not (stored := run_settings(self.student.family.source.folder)):
             raise ToolkitError(
                 f"{self.settings.model} has no teacher to compare with; give --real."
             )
-        return read_json(record)["settings"]["data"]
+        return stored["data"]
 
     def _prompts(self) -> list[str]:
         """Few enough for each to be drawn at least twice, which diversity needs."""

@@ -40,7 +40,7 @@ def write_card(
         library_name="diffusers",
         pipeline_tag="text-to-image" if family.reads_text else "unconditional-image-generation",
         tags=[
-            *(["flow-map"] if student.follows_path else ["lcm", "distillation"]),
+            *(["flow-map"] if student.has_flow_scheduler else ["lcm", "distillation"]),
             "lcm_toolkit",
             *(["lora"] if as_lora else []),
         ],

@@ -42,14 +42,16 @@ class Student:
     collapsed: bool = False
 
     @property
-    def follows_path(self) -> bool:
+    def has_flow_scheduler(self) -> bool:
         return needs_flow_scheduler(self.family, self.settings)
 
     @property
     def fits_lora_file(self) -> bool:
         """An input for a jump's end is no LoRA, so such a student is always merged."""
         return (
-            self.settings.lora_rank > 0 and self.family.loads_lora_files and not self.follows_path
+            self.settings.lora_rank > 0
+            and self.family.loads_lora_files
+            and not self.has_flow_scheduler
         )
 
     def sampling(self) -> dict[str, Any]:
@@ -124,7 +126,7 @@ def write_folder(student: Student, folder: Path, as_lora: bool) -> None:
 def _save_pipeline(student: Student, folder: Path) -> None:
     family, settings = student.family, student.settings
     pipeline_class = PIPELINE_CLASSES[family.name].text_to_image
-    if student.follows_path:
+    if student.has_flow_scheduler:
         scheduler: Any = training_flow(family, settings)
     else:
         # As trained: a LoRA that stock diffusers can load keeps every timestep even when merged.

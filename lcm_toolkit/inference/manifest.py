@@ -45,6 +45,12 @@ def card_metadata(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def run_settings(folder: Path) -> dict[str, Any]:
+    """Those that a student was trained with, if it is still in its run's folder."""
+    record = folder / "run.json"
+    return read_json(record)["settings"] if record.is_file() else {}
+
+
 def teacher_of(
     folder: Path, manifest: dict[str, Any], base: str | Path | None
 ) -> TeacherSettings | None:
@@ -52,8 +58,7 @@ def teacher_of(
     named = card_metadata(folder).get("base_model")
     values = {"teacher": named[0] if isinstance(named, list) and named else named}
     values |= manifest.get("teacher", {})
-    if manifest and (record := folder / "run.json").is_file():
-        stored = read_json(record)["settings"]
+    if manifest and (stored := run_settings(folder)):
         values |= {name: stored.get(name) for name in TeacherSettings.model_fields}
     if base:
         values |= {"teacher": base} | ({} if Path(base).is_file() else {"teacher_config": None})

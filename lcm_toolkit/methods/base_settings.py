@@ -14,7 +14,7 @@ class MethodSettings(TrainSettings):
     # Groups of rows in defaults.py that it takes besides its own.
     shared_defaults: ClassVar[tuple[str, ...]] = ()
     # Whether it trains along a continuous path, and whether it differentiates along it.
-    follows_path: ClassVar[bool] = False
+    is_flow_map: ClassVar[bool] = False
     takes_tangents: ClassVar[bool] = False
     # Whether its prediction and target differ by less than bf16 resolves.
     takes_small_differences: ClassVar[bool] = False

@@ -265,7 +265,7 @@ def _check(settings: MethodSettings, family: Family) -> None:
     name = settings.teacher or settings.preset
     if family.is_few_step:
         raise ToolkitError(f"{name} is already a few-step model; use its teacher instead.")
-    if isinstance(family, Flow) and not settings.follows_path:
+    if isinstance(family, Flow) and not settings.is_flow_map:
         raise ToolkitError(f"{name} is a flow model, which cd, scm and meanflow distil.")
     if (
         settings.teacher

@@ -19,7 +19,7 @@ ONLY_WITH_TEACHER = ("teacher_config", "style_lora", "negative_prompt", "init")
 
 class FlowMapSettings(MethodSettings):
     uses_lora = True
-    follows_path = True
+    is_flow_map = True
     shared_defaults: ClassVar[tuple[str, ...]] = ("flow map",)
     # What a student may start from.
     starts: ClassVar[tuple[str, ...]] = ("model",)

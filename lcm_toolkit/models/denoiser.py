@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -100,6 +100,14 @@ class Denoiser:
             sample = sample.to(self.dtype)
         with autocast(noisy.device, self.dtype):
             return self.unet(sample, timesteps, **arguments).sample.to(noisy.dtype)
+
+    def noisiest(self, count: int) -> Tensor:
+        """Where sampling starts."""
+        return torch.full((count,), len(self.schedule) - 1, device=self.device)
+
+    def undistilled(self, teacher: "Denoiser") -> "Denoiser":
+        """This student's teacher, at the same timesteps where both have them."""
+        return replace(teacher, schedule=self.schedule)
 
     @staticmethod
     def scales(guidance: float, batch: Tensor) -> Tensor | None:

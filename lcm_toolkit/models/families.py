@@ -121,9 +121,7 @@ class Family:
     @cached_property
     def downscale(self) -> int:
         """Pixels per latent position, along one side."""
-        if not self.image_components:
-            return 1
-        return 2 ** (len(self.source.config("vae")["block_out_channels"]) - 1)
+        return self.source.downscale()
 
     @property
     def native_resolution(self) -> int:

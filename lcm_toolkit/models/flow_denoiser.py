@@ -70,6 +70,12 @@ class FlowDenoiser(Denoiser):
         output = self.output(flow.network.input(noisy, timesteps), own_time, arguments)
         return Estimate(*flow.network.split(output, noisy, timesteps))
 
+    def noisiest(self, count: int) -> Tensor:
+        return self.schedule.visits(1)[0].repeat(count).to(self.device)
+
+    def undistilled(self, teacher: Denoiser) -> Denoiser:
+        return teacher
+
     def jump(self, noisy: Tensor, t: Tensor, condition: Condition, end: Tensor) -> Tensor:
         return self.schedule.path.mix(*self(noisy, t, condition | {"end": end}), end)
 

@@ -52,13 +52,9 @@ class Preset(ModelSource):
             raise ToolkitError("With --model, --vae is a Hub id or a folder, not a single file.")
         self._vae = LoneVae(settings.vae) if settings.vae else None
         self.index = self._vae.index if self._vae else {}
-        channels, downscale = settings.channels or 3, 1
+        channels, downscale = settings.channels or 3, self.downscale()
         if self._vae:
-            vae = self._vae.config("vae")
-            channels, downscale = (
-                vae.get("latent_channels", 4),
-                2 ** (len(vae["block_out_channels"]) - 1),
-            )
+            channels = self._vae.config("vae").get("latent_channels", 4)
         self._config: dict[str, Any] = {
             "sample_size": max(1, (settings.resolution or USUAL_SIDE * downscale) // downscale),
             "in_channels": channels,

@@ -122,6 +122,9 @@ class ModelSource:
             )
         return model.requires_grad_(False).eval()
 
+    def downscale(self) -> int:
+        return 2 ** (len(self.config("vae")["block_out_channels"]) - 1) if self.has("vae") else 1
+
     def weights_digest(self, component: str) -> str:
         """The same for the same weight files, wherever they are and whatever their commit."""
         if component not in self._digests:

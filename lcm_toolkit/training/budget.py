@@ -8,7 +8,6 @@ import torch
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition, Family
-from lcm_toolkit.models.flow_denoiser import FlowDenoiser
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import TrainSettings
 
@@ -42,9 +41,7 @@ class Budget:
 @torch.no_grad()
 def seconds_per_pass(teacher: Denoiser, noise: torch.Tensor, condition: Condition) -> float:
     """A warm forward pass over one sample, from which the pace of training is estimated."""
-    timesteps = torch.ones(len(noise), dtype=torch.long, device=noise.device)
-    if isinstance(teacher, FlowDenoiser):
-        timesteps = teacher.schedule.time_within(timesteps.double())
+    timesteps = teacher.noisiest(len(noise))
     for _ in range(2):
         started = time.perf_counter()
         teacher(noise, timesteps, condition)

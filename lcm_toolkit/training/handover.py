@@ -88,7 +88,7 @@ def export_run(request: ExportSettings) -> Path:
     if family.digest() != record.teacher_digest:
         raise ToolkitError(f"The teacher {settings.teacher} has changed since this run.")
     as_lora, student = request.format == "lora", _student(settings, family, checkpoints, step)
-    if student.follows_path and request.format != "diffusers":
+    if student.has_flow_scheduler and request.format != "diffusers":
         raise ToolkitError("This model needs its custom pipeline, so its only format is diffusers.")
     if as_lora and not student.fits_lora_file:
         raise ToolkitError("Only a LoRA run on an SD or SDXL teacher gives a LoRA; use diffusers.")

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -21,7 +20,6 @@ from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition
-from lcm_toolkit.models.flow_denoiser import FlowDenoiser
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
 from lcm_toolkit.training.budget import PASSES_PER_DECODE
@@ -89,7 +87,8 @@ class Validator:
         settings, usual = self.settings, self.settings.sampling_steps
         for steps in (usual, *FEWER_STEPS):
             if final and settings.teacher:
-                results.append(self._few_steps("undistilled", self._undistilled(), steps, True))
+                undistilled = self.student.undistilled(self.networks.teacher)
+                results.append(self._few_steps("undistilled", undistilled, steps, True))
             scored = final or steps == usual or (settings.can_collapse and steps == 1)
             results.append(self._few_steps("student", self.student, steps, scored))
         results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
@@ -114,13 +113,6 @@ class Validator:
             students = (x for row, x in results if row.role == "student" and row.scores)
             scores[DIVERSITY] = min(map(_spread, students)) / _spread(self._reference[1])
         return scores, comparison
-
-    def _undistilled(self) -> Denoiser:
-        """The teacher, at the student's timesteps where both have them."""
-        teacher = self.networks.teacher
-        if isinstance(self.student, FlowDenoiser):
-            return teacher
-        return replace(teacher, schedule=self.student.schedule)
 
     def _guidance_scale(self) -> float | None:
         if not self.student.family.reads_text or self.settings.reads_end:
