@@ -164,8 +164,8 @@ class TrainSettings(TeacherSettings):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
-    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
-    """The 8-bit one needs the 8bit extra."""
+    optimizer: Literal["adamw", "adamw-8bit", "muon"] = "adamw"
+    """The 8-bit one needs the 8bit extra. muon trains a LoRA, and leaves the rest to adamw."""
     aspect_buckets: bool = True
     """Keep images near their shape, instead of cropping them square."""
     max_samples: PositiveInt | None = None
@@ -177,7 +177,7 @@ class TrainSettings(TeacherSettings):
     mixed_precision: (
         Annotated[Literal["no", "fp16", "bf16"], BeforeValidator(_no_as_text)] | None
     ) = None
-    """Default: accelerate's fp16 or bf16 if set, else bf16 on GPUs that have it."""
+    """Default: accelerate's fp16 or bf16 if set, else bf16 where it is the faster."""
     device_batch_size: PositiveInt | None = None
     """Samples per forward pass. Default: as many as fit."""
     gradient_checkpointing: bool | None = None

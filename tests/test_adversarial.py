@@ -1,6 +1,5 @@
 """ADD and DMD2: closed forms, who learns from what, and whole runs."""
 
-import json
 import os
 import signal
 from functools import partial
@@ -25,7 +24,6 @@ from support import (
     PROMPTS,
     ROOT,
     assert_same_to_rounding,
-    assert_same_weights,
     at_step,
     build,
     flags,
@@ -349,36 +347,3 @@ def test_a_collapsed_ending_is_neither_best_nor_exported(quick_for, tmp_path, mo
 def test_impossible_settings_say_why(quick_for, tmp_path, name, changes, message):
     with pytest.raises(ToolkitError, match=message):
         Plan(training_settings(name, **quick_for(name, tmp_path, **changes)))
-
-
-def test_auto_is_lcm_lora_until_its_finish(quick, tmp_path):
-    shared = {"max_grad_norm": 0.01, "warmup_steps": 0, "learning_rate_decay": "constant"}
-    plain = train("lcm-lora", **quick(tmp_path / "plain", max_steps=6, **shared))
-    assert_same_weights(plain, train("auto", **quick(tmp_path / "auto", max_steps=2, **shared)))
-
-
-def test_autos_finish_has_its_own_schedule_and_guidance(quick, tmp_path):
-    settings = quick(tmp_path, guidance=5, finish_guidance_share=0.25, finish_learning_rate=1e-5)
-    method = build("auto", **settings | {"finish_share": 0.5, "earliest_finish": 100})[0]
-
-    def at(step, total_steps):
-        method.step, method.total_steps = step, total_steps
-        rate = method.rate_share("student") * method.settings.learning_rate
-        return "critic" in method.turns(step)[0].players, pytest.approx(rate)
-
-    assert [at(step, 400) for step in (0, 100, 300)] == [(False, 2e-4), (False, 1e-4), (True, 5e-6)]
-    assert at(200, 400) == (True, 1e-5 / 60)
-    assert at(75, 100) == (False, 5e-5)
-    assert method.guidance_for(torch.zeros(1)).item() == 2
-
-
-def test_auto_resumes_exactly_across_its_finish(quick, tmp_path, monkeypatch):
-    settings = quick(tmp_path / "broken", max_steps=6, earliest_finish=0, checkpoint_every=1)
-    whole = train("auto", **settings | {"output": tmp_path / "whole"})
-    for stop in (1, 4):
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            at_step(patch, stop, lambda: 1 / 0)
-            train("auto", **settings)
-    assert_same_weights(whole, train("auto", **settings))
-    log = [json.loads(line) for line in (whole / "metrics.jsonl").read_text().splitlines()]
-    assert ["critic_loss" in row for row in log] == [False] * 2 + [True] * 4

@@ -21,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lcm_toolkit.diffusion.randomness import Randomness, Stream
-from lcm_toolkit.diffusion.samplers import jump_and_renoise, lcm_scheduler, solve_ode
+from lcm_toolkit.diffusion.samplers import ddim_step, jump_and_renoise, lcm_scheduler, solve_ode
 from lcm_toolkit.diffusion.schedule import PREDICTION_TYPES
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base import Turn
@@ -45,7 +45,9 @@ def residual(prediction_type, skip, student_scale, teacher_scale=4.0):
     networks = SimpleNamespace(
         schedule=schedule, teacher=ideal_teacher(schedule), student=student, target=student
     )
-    method = LatentConsistency(SimpleNamespace(skip_steps=skip, loss="l2"), networks)
+    method = LatentConsistency(
+        SimpleNamespace(skip_steps=skip, solver="ddim", loss="l2", noise_discount=0), networks
+    )
     clean, noise = normal(2, 256)
     start, guidance = torch.full((256,), 499), torch.full((256,), teacher_scale)
     loss = method.pair_loss(clean * SPREAD + TEXT_MEAN, text(256), noise, start, guidance)
@@ -90,7 +92,9 @@ def test_teacher_step_is_diffusers_ddim(prediction_type, index, clip):
     stock.set_timesteps(50)
     (x, output), t = normal(2, 8), torch.tensor([index * 20 + 19])
     expected = stock.step(output, t.item(), x, use_clipped_model_output=True).prev_sample
-    stepped = schedule.mix(*schedule.clip(schedule.estimate(output, x, t), x, t), t - 20)
+    stepped = ddim_step(
+        lambda x, t: schedule.clip(schedule.estimate(output, x, t), x, t), schedule, x, t, t - 20
+    )
     torch.testing.assert_close(stepped, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -1,5 +1,6 @@
 """What an earlier release stored still opens. The folders in stored/ are never regenerated."""
 
+import json
 import shutil
 
 import pytest
@@ -30,3 +31,12 @@ def test_a_version_1_run_exports_and_its_student_loads(version_1, tmp_path):
     main(["export", str(version_1), "--format", "lora", "--output", str(again)])
     torch.testing.assert_close(load_file(again), load_file(version_1 / LORA_FILE), rtol=0, atol=0)
     assert torch.equal(*(picture(load(model), "cat") for model in (version_1, again)))
+
+
+def test_an_auto_run_goes_on_without_the_settings_that_it_predates(tmp_path):
+    run = shutil.copytree(ROOT / "tests" / "stored" / "version-1-auto", tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    command = {name: record["settings"][name] for name in record["given"]}
+    train("auto", **command | {"output": run, "max_steps": 2})
+    second = read_json_lines(run / "metrics.jsonl")[1]
+    assert (second["loss"], second["grad_norm"]) == pytest.approx((0.147534, 0.117887), rel=1e-3)

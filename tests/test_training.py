@@ -89,7 +89,7 @@ step = Stepper.step
 
 def watched(self, *arguments):
     figures = step(self, *arguments)
-    moments = [state["exp_avg"] for state in self.optimisers["student"].adam.state.values()]
+    moments = [state["exp_avg"] for state in self.optimisers["student"].inner.state.values()]
     for weights in (x.values() for x in self.method.stored().values()):
         whole = sum(weight.numel() for weight in weights)
         assert sum(weight.to_local().numel() for weight in weights) == whole // 2

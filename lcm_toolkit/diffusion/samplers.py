@@ -42,6 +42,28 @@ def consistency_output(clean: Tensor, noisy: Tensor, timesteps: Tensor) -> Tenso
     return DATA_SPREAD**2 / norm * noisy + time / norm.sqrt() * clean
 
 
+def ddim_step(
+    denoise: Denoise, schedule: NoiseSchedule, noisy: Tensor, start: Tensor, end: Tensor
+) -> Tensor:
+    return schedule.mix(*denoise(noisy, start), end)
+
+
+def heun_step(
+    denoise: Denoise, schedule: NoiseSchedule, noisy: Tensor, start: Tensor, end: Tensor
+) -> Tensor:
+    """A DDIM step, corrected to second order by the estimate at its end.
+
+    It averages over the schedule's angle, which unlike sigma / alpha stays small near pure noise.
+    """
+    first = denoise(noisy, start)
+    stepped = schedule.mix(*first, end)
+    change = schedule.velocity(denoise(stepped, end), end) - schedule.velocity(first, end)
+    return stepped + (schedule.angles(end) - schedule.angles(start)) / 2 * change
+
+
+SOLVER_STEPS = {"ddim": ddim_step, "heun": heun_step}
+
+
 @torch.no_grad()
 def solve_ode(denoise: Denoise, schedule: NoiseSchedule, noise: Tensor, steps: int) -> Tensor:
     """Follow the probability-flow ODE from the last timestep with DPM-Solver++."""

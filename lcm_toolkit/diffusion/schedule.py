@@ -101,11 +101,20 @@ class NoiseSchedule:
         alpha, sigma = self.coefficients(timesteps)
         return Estimate(*split_output(self.prediction_type, output, noisy, alpha, sigma))
 
+    def angles(self, timesteps: Tensor) -> Tensor:
+        """Alpha and sigma are their cosine and sine."""
+        alpha, sigma = self.coefficients(timesteps)
+        return torch.atan2(sigma, alpha)
+
+    def velocity(self, estimate: Estimate, timesteps: Tensor) -> Tensor:
+        """How the mixture of the two parts changes with the angle."""
+        alpha, sigma = self.coefficients(timesteps)
+        return alpha * estimate.noise - sigma * estimate.clean
+
     def output(self, estimate: Estimate, timesteps: Tensor) -> Tensor:
         """The raw output that means `estimate`."""
-        alpha, sigma = self.coefficients(timesteps)
         if self.prediction_type == "v_prediction":
-            return alpha * estimate.noise - sigma * estimate.clean
+            return self.velocity(estimate, timesteps)
         return estimate.noise if self.prediction_type == "epsilon" else estimate.clean
 
     def clip(self, estimate: Estimate, noisy: Tensor, timesteps: Tensor) -> Estimate:

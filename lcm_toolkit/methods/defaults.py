@@ -83,7 +83,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "critic_learning_rate": (2e-4,     4e-5,     5e-7),
     },
     "auto": {
-        "max_steps":            (500,      500,      500),
+        "max_steps":            (300,      500,      500),
         "ema_decay":            (0.0,      0.0,      0.0),
         "critic_steps":         (2,        2,        5),
         "adversarial_weight":   (5e-3,     5e-3,     5e-3),
@@ -92,6 +92,13 @@ TABLE: dict[str, dict[str, Any]] = {
         "finish_guidance_share": (0.2,     0.2,      1.0),
     },
     "auto lora": {
+        "optimizer":            ("muon",   "adamw",  "adamw"),
+        "batch_size":           (32,       8,        12),
+        "solver":               ("heun",   "ddim",   "ddim"),
+        "skip_steps":           (120,      20,       20),
+        "loss":                 ("whole-huber", "huber", "huber"),
+        "noise_discount":       (0.25,     0.0,      0.0),
+        "finish_share":         (0.0,      0.5,      0.5),
         "finish_learning_rate": (2e-4,     1e-4,     5e-5),
         "critic_learning_rate": (2e-3,     3e-4,     5e-5),
     },
@@ -290,5 +297,7 @@ def _check(settings: MethodSettings, family: Family) -> None:
         )
     if settings.lora_rank and (settings.ema_decay or settings.exported_average):
         raise ToolkitError("A LoRA keeps no average; leave out --ema-decay and --export-decay.")
+    if settings.optimizer == "muon" and not settings.lora_rank:
+        raise ToolkitError("--optimizer muon needs a LoRA: use the method lcm-lora or --lora-rank.")
     if settings.lora_alpha and not settings.lora_rank:
         raise ToolkitError("--lora-alpha needs a LoRA: use the method lcm-lora or --lora-rank.")

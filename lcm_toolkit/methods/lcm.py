@@ -9,14 +9,18 @@ import math
 import torch
 from torch import Tensor
 
-from lcm_toolkit.diffusion.distances import huber, squared_error
+from lcm_toolkit.diffusion.distances import huber, squared_error, whole_huber
 from lcm_toolkit.diffusion.randomness import Draws
-from lcm_toolkit.diffusion.samplers import consistency_output
+from lcm_toolkit.diffusion.samplers import SOLVER_STEPS, consistency_output
+from lcm_toolkit.diffusion.schedule import Estimate
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base import Loss, Method, Turn
 from lcm_toolkit.methods.settings import LcmSettings
 from lcm_toolkit.models.families import Condition, Family
 from lcm_toolkit.models.networks import student_schedule
+
+# A schedule that ends at no signal must still train the timestep that sampling starts from.
+LEAST_SIGNAL = 0.05
 
 
 class LatentConsistency(Method):
@@ -48,18 +52,27 @@ class LatentConsistency(Method):
         end = (start - self.settings.skip_steps).clamp(min=0)
         noisy = schedule.mix(clean, noise, start)
 
+        def taught(x: Tensor, timesteps: Tensor) -> Estimate:
+            estimate = networks.teacher.guided(x, timesteps, condition, guidance)
+            return schedule.clip(estimate, x, timesteps)
+
         # The targets come first, so that their activations are gone before the student's pile up.
         with torch.no_grad():
-            taught = networks.teacher.guided(noisy, start, condition, guidance)
-            stepped = schedule.mix(*schedule.clip(taught, noisy, start), end)
+            stepped = SOLVER_STEPS[self.settings.solver](taught, schedule, noisy, start, end)
             later = networks.target(stepped, end, condition, guidance)
             target = consistency_output(schedule.clip(later, stepped, end).clean, stepped, end)
 
         estimate = networks.student(noisy, start, condition, guidance)
         prediction = consistency_output(estimate.clean, noisy, start)
-        distance = (
-            huber(prediction, target, self.settings.huber_c)
-            if self.settings.loss == "huber"
-            else squared_error(prediction, target)
-        )
+        distance = self._distance(prediction, target)
+        if power := self.settings.noise_discount:
+            alpha, sigma = schedule.alphas[start], schedule.sigmas[start]
+            distance = distance * (alpha.clamp(min=LEAST_SIGNAL) / sigma).clamp(max=1) ** power
         return Loss({"student": distance}, {"teacher": stepped, "student": distance})
+
+    def _distance(self, prediction: Tensor, target: Tensor) -> Tensor:
+        if self.settings.loss == "huber":
+            return huber(prediction, target, self.settings.huber_c)
+        if self.settings.loss == "whole-huber":
+            return whole_huber(prediction, target) / prediction.shape[1:].numel() ** 0.5
+        return squared_error(prediction, target)

@@ -27,10 +27,18 @@ class LcmSettings(MethodSettings):
 
     skip_steps: PositiveInt = BY_MODEL
     """Timesteps that the teacher crosses in one step: the paper's k."""
-    loss: Literal["huber", "l2"] = "huber"
-    """Distance between the student and its target."""
+    solver: Literal["ddim", "heun"] = "ddim"
+    """For that step: the paper's, or one of second order that calls the teacher twice."""
+    loss: Literal["huber", "whole-huber", "l2"] = "huber"
+    """Distance between the student and its target. whole-huber takes each sample as one vector."""
+    noise_discount: Annotated[float, Field(ge=0, le=2)] = 0.0
+    """Where noise exceeds signal, the loss is divided by their ratio to this power."""
     huber_c: PositiveFloat = 0.001
     """Width of the Huber loss's quadratic part."""
+
+    @property
+    def passes_per_sample(self) -> float:
+        return 8 if self.solver == "heun" else 6
 
 
 class LcmLoraSettings(LcmSettings):
@@ -129,7 +137,7 @@ class Dmd2Settings(AdversarialSettings):
 
 
 class AutoSettings(Dmd2Settings, LcmSettings):
-    """Experimental: our fastest way to a good LoRA. lcm-lora, then a dmd2 finish."""
+    """Experimental: our fastest way to a good LoRA, by consistency and distribution matching."""
 
     method = "auto"
     implementation = "lcm_toolkit.methods.auto:ConsistencyThenMatching"

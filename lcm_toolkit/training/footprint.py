@@ -20,6 +20,8 @@ USABLE_MEMORY = 0.85
 CHECKPOINTED_SHARE = 0.25
 # What a SiT block keeps per token and channel.
 SIT_NUMBERS = 24
+# Per trained number. Beside Muon, a critic still has AdamW's.
+MOMENT_BYTES = {"adamw": 8, "adamw-8bit": 2, "muon": 6}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Footprint:
         trained += extras.trained_parameters
         activations += extras.activations_per_sample
         averages = bool(settings.ema_decay) + bool(settings.exported_average)
-        moments = 8 if settings.optimizer == "adamw" else 2
+        moments = MOMENT_BYTES[settings.optimizer]
         stored = trained * (4 + moments + 4 * averages)
         held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
         latent = math.prod(family.latent_shape(settings.resolution))

@@ -1,4 +1,4 @@
-"""AdamW with clipping, loss scaling and the skipping of bad steps."""
+"""Optimisers with clipping, loss scaling and the skipping of bad steps."""
 
 import math
 from collections import defaultdict
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
 from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
+from lcm_toolkit.training.muon import Muon
 
 # In numbers. Kernels take their fast path only on aligned addresses.
 ALIGNMENT = 16
 
 
 class Optimiser:
-    """One player's. Fused, so that nothing waits for the device."""
+    """One player's AdamW. Fused, so that nothing waits for the device."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Optimiser:
             {"params": parts, "peak": rate, "betas": settings.adam_betas(player)}
             for rate, parts in by_rate.items()
         ]
-        self.adam = self._create(groups, settings.weight_decay)
+        self.inner = self._create(groups, settings.weight_decay)
         self._pooled: Tensor | None = None
 
     def pool_gradients(self) -> None:
@@ -63,13 +64,13 @@ class Optimiser:
                 )
         elif self._pooled is not None and torch.distributed.is_initialized():
             torch.distributed.all_reduce(self._pooled.div_(torch.distributed.get_world_size()))
-        self.scaler.unscale_(self.adam)
+        self.scaler.unscale_(self.inner)
         gradients = [p.grad for p in self.slices.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         if self.sharded:
             torch.distributed.all_reduce(norm.square_())
             norm.sqrt_()
-        for group in self.adam.param_groups:
+        for group in self.inner.param_groups:
             group["lr"] = share * group["peak"]
         self._update(norm)
         self.forget_gradients()
@@ -77,9 +78,9 @@ class Optimiser:
 
     def _update(self, norm: Tensor) -> None:
         # A fused optimiser divides by `grad_scale` and obeys `found_inf` inside its kernel.
-        self.adam.grad_scale = (norm / self.max_grad_norm).clamp(min=1)
-        self.adam.found_inf = (~norm.isfinite()).float()
-        self.scaler.step(self.adam)
+        self.inner.grad_scale = (norm / self.max_grad_norm).clamp(min=1)
+        self.inner.found_inf = (~norm.isfinite()).float()
+        self.scaler.step(self.inner)
 
     def forget_gradients(self) -> None:
         if self._pooled is not None:
@@ -92,14 +93,14 @@ class Optimiser:
         return {
             f"{name}/{kind}": gathered(torch.as_tensor(value), self.parameters[name])
             for name, part in self.slices.items()
-            for kind, value in self.adam.state.get(part, {}).items()
+            for kind, value in self.inner.state.get(part, {}).items()
         }
 
     def load_moments(self, moments: dict[str, Tensor]) -> None:
         for key, value in moments.items():
             name, kind = key.split("/")
             part = self.slices[name]
-            self.adam.state[part][kind] = self._placed(sliced(value, self.parameters[name]), part)
+            self.inner.state[part][kind] = self._placed(sliced(value, self.parameters[name]), part)
 
     def _placed(self, value: Tensor, weight: Tensor) -> Any:
         """The fused kernel needs each moment in its weight's memory layout."""
@@ -119,7 +120,7 @@ class EightBitOptimiser(Optimiser):
     def _update(self, norm: Tensor) -> None:
         if norm.isfinite():
             nn.utils.clip_grads_with_norm_(self.slices.values(), self.max_grad_norm, norm)
-            self.adam.step()
+            self.inner.step()
 
     def moments(self) -> dict[str, Tensor]:
         return {key: x.clone() for key, x in super().moments().items()}  # they share lookup tables
@@ -128,4 +129,13 @@ class EightBitOptimiser(Optimiser):
         return value.to(weight.device, copy=True) if value.ndim else int(value)
 
 
-OPTIMISERS = {"adamw": Optimiser, "adamw-8bit": EightBitOptimiser}
+class MuonOptimiser(Optimiser):
+    def _create(self, groups: list[dict[str, Any]], weight_decay: float) -> Any:
+        return Muon(groups, weight_decay)
+
+
+def optimiser_class(name: str, player: str) -> type[Optimiser]:
+    """Muon is for the student's adapters alone: other players also train vectors."""
+    if name == "muon" and player == "student":
+        return MuonOptimiser
+    return EightBitOptimiser if name == "adamw-8bit" else Optimiser

@@ -31,6 +31,8 @@ ADJUSTABLE = {
     *("gradient_checkpointing", "attention", "checkpoint_every", "keep_checkpoints"),
     *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run", "fsdp"),
 }
+# By method, settings that some stored runs predate, with the values that those runs had in effect.
+LATER_SETTINGS = {"auto": {"solver": "ddim", "noise_discount": 0.0}}
 
 
 @dataclass
@@ -46,8 +48,11 @@ class RunRecord:
     finished: bool = False
 
     def defaults(self) -> dict[str, Any]:
-        chosen = ADJUSTABLE | set(self.given)
-        return {name: value for name, value in self.settings.items() if name not in chosen}
+        chosen, values = (
+            ADJUSTABLE | set(self.given),
+            LATER_SETTINGS.get(self.method, {}) | self.settings,
+        )
+        return {name: value for name, value in values.items() if name not in chosen}
 
     def has_budget_of(self, other: "RunRecord") -> bool:
         return all(self.settings[k] == other.settings[k] for k in ("max_steps", "max_minutes"))

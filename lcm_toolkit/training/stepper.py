@@ -16,7 +16,7 @@ from lcm_toolkit.runtime.sharding import gathered, own_slice, sliced
 from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training.checkpoints import Checkpoints, State
 from lcm_toolkit.training.footprint import Layout
-from lcm_toolkit.training.optimiser import OPTIMISERS
+from lcm_toolkit.training.optimiser import optimiser_class
 from lcm_toolkit.training.pass_graphs import GRAPHED_DEVICES, MAX_GRAPHS, Figures, PassGraphs
 
 
@@ -35,7 +35,9 @@ class Stepper:
         is_fp16 = self.networks.student.dtype == torch.float16
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=is_fp16)
         self.optimisers = {
-            player: OPTIMISERS[self.settings.optimizer](weights, self.settings, player, self.scaler)
+            player: optimiser_class(self.settings.optimizer, player)(
+                weights, self.settings, player, self.scaler
+            )
             for player, weights in method.players.items()
         }
         graphed = team.device.type in GRAPHED_DEVICES and not self.settings.fsdp
