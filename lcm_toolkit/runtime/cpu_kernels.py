@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lcm_toolkit.runtime.low_rank import LowRankLinear
+from lcm_toolkit.runtime.rewrites import FoldedUpsample, doubled
 
 # Multiplications below which oneDNN's start-up costs more than it saves.
 MIN_WORK = 2_000_000
@@ -23,7 +24,8 @@ MAX_POSITIONS = 256
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if rows.dtype != torch.float32 or rows.numel() * len(weight) < MIN_WORK:
-        return functional.linear(rows, weight, bias)
+        # Given rows that are not contiguous, torch would copy the weight for every one.
+        return functional.linear(rows.contiguous(), weight, bias)
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
@@ -71,6 +73,18 @@ class FrozenConv2d(nn.Conv2d):
         return _Product.apply(rows, matrix, self.bias).permute(0, 3, 1, 2)
 
 
+def _doubled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each pixel gives a 4x4 patch, and the patches are added where they overlap."""
+    count, _, height, width = images.shape
+    if count * height * width > MAX_POSITIONS:
+        return doubled(images, weight, bias)
+    rows, matrix = images.flatten(2).mT, weight.permute(0, 2, 3, 1).flatten(1).T
+    patches = _Product.apply(rows, matrix, None).unflatten(2, (16, -1)).permute(0, 3, 2, 1)
+    output = functional.fold(patches.flatten(1, 2), (2 * height, 2 * width), 4, padding=1, stride=2)
+    output = output.contiguous(memory_format=torch.channels_last)
+    return output if bias is None else output + bias[:, None, None]
+
+
 def use_cpu_kernels(network: nn.Module, dtype: torch.dtype) -> None:
     """For a network that is on the CPU. In half precision torch itself takes oneDNN's products."""
     if not torch.backends.mkldnn.is_available():
@@ -80,6 +94,8 @@ def use_cpu_kernels(network: nn.Module, dtype: torch.dtype) -> None:
             layer.__class__ = CpuLinear
         elif isinstance(layer, LowRankLinear):
             layer.product = _product
+        elif isinstance(layer, FoldedUpsample) and _is_large_and_frozen(layer.weight):
+            layer.doubled = _doubled
         elif type(layer) is nn.Conv2d and _is_large_and_frozen(layer.weight) and _keeps_size(layer):
             layer.__class__ = FrozenConv2d
 

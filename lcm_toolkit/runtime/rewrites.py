@@ -19,6 +19,10 @@ def folded(weight: Tensor) -> Tensor:
     return summed.contiguous(memory_format=torch.channels_last)
 
 
+def doubled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.conv_transpose2d(images, weight, bias, stride=2, padding=1)
+
+
 class FoldedUpsample(nn.Module):
     """Nearest-neighbour doubling and a 3x3 convolution, as one transposed convolution.
 
@@ -28,16 +32,17 @@ class FoldedUpsample(nn.Module):
     def __init__(self, upsample: Any, weight: nn.Parameter, bias: Tensor | None) -> None:
         super().__init__()
         self.plain, self.weight, self.bias = upsample, weight, bias
+        self.doubled = doubled
 
     def forward(self, images: Tensor, output_size: tuple[int, int] | None = None) -> Tensor:
         if output_size is not None:  # odd sizes are not plain doubling
             return self.plain(images, output_size)
         images, conv = images.to(self.weight.dtype), self.plain.conv
-        output = functional.conv_transpose2d(images, self.weight, self.bias, 2, 1)
+        output = self.doubled(images, self.weight, self.bias)
         if not isinstance(conv, LowRankConv):
             return output
         down = folded(conv.down).to(images.dtype)
-        return conv.updated(output, functional.conv_transpose2d(images, down, None, 2, 1))
+        return conv.updated(output, doubled(images, down, None))
 
 
 class FusedAttention(nn.Module):
