@@ -4,9 +4,9 @@
 
 IMAGES holds captioned .png files, such as scripts/emoji_pictures.py makes for the bundled teacher.
 Another --teacher draws its own if there are none, and is judged by DINOv2. A contender is a method,
-or `plain@RATE`: diffusers + peft as in the example script, at that learning rate. All take our
-rank, batch size and guidance for that teacher. Each result is kept in FOLDER, so that runs can be
-split over cores; the table and the plot show all that is there.
+or `plain@RATE`: diffusers + peft as in the example script, at that learning rate. It takes
+lcm-lora's rank, batch size, guidance and precision for that teacher. Each result is kept in FOLDER,
+so that runs can be split over cores; the table and the plot show all that is there.
 """
 
 import argparse
@@ -36,6 +36,7 @@ from lcm_toolkit.evaluation.results import Row
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.settings import training_settings
 from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.runtime.precision import DTYPES
 from lcm_toolkit.settings import BUNDLED
 from lcm_toolkit.training.plan import Plan
 
@@ -48,7 +49,8 @@ def plain_students(
     """Its rate is constant, so one run gives every point. Reading files is not timed."""
     torch.manual_seed(seed)
     folder, side = ModelSource(options.teacher).folder, usual.resolution
-    trainer = PlainTrainer(folder, torch.float32, side, usual.lora_rank, rate, usual.usual_guidance)
+    dtype = DTYPES[usual.mixed_precision or "no"]
+    trainer = PlainTrainer(folder, dtype, side, usual.lora_rank, rate, usual.usual_guidance)
     files, seconds = sorted(options.images.glob("*.png")), 0.0
     pixels = torch.stack([read_image(file, side)[0] for file in files])
     prompts = [file.with_suffix(".txt").read_text() for file in files]

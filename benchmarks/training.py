@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=12 if ON_GPU else 2)
     parser.add_argument("--baseline-batch-sizes", type=int, nargs="+", help="the best one counts")
     parser.add_argument("--steps", type=int)
-    usual = training_precision(None, DEVICE, large=True)
+    usual = training_precision(None, DEVICE, small=False)
     parser.add_argument("--precision", choices=DTYPES, default=usual)
     options = parser.parse_args()
     resolution, steps, sizes = 256, 4, [options.batch_size]

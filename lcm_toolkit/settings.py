@@ -164,8 +164,8 @@ class TrainSettings(TeacherSettings):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
-    optimizer: Literal["adamw", "adamw-8bit", "muon"] = "adamw"
-    """The 8-bit one needs the 8bit extra. muon trains a LoRA, and leaves the rest to adamw."""
+    optimizer: Literal["adamw", "adamw-8bit", "muon"] = BY_MODEL
+    """adamw, unless auto picks muon, which is for LoRAs. The 8-bit one needs the 8bit extra."""
     aspect_buckets: bool = True
     """Keep images near their shape, instead of cropping them square."""
     max_samples: PositiveInt | None = None

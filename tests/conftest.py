@@ -143,10 +143,9 @@ def quick(teachers, prompts_file, class_folders):
 
 @pytest.fixture(scope="session")
 def quick_for(quick, tiny_dino):
-    """The same for a given method, since ADD also needs a discriminator."""
-    return lambda method, *arguments, **changes: quick(
-        *arguments, **({"discriminator": tiny_dino} if method == "add" else {}) | changes
-    )
+    """The same for a given method: ADD needs a discriminator, and auto runs both its parts."""
+    own = {"add": {"discriminator": tiny_dino}, "auto": {"finish_share": 0.8, "earliest_finish": 0}}
+    return lambda method, *arguments, **changes: quick(*arguments, **own.get(method, {}) | changes)
 
 
 @pytest.fixture(scope="session")

@@ -108,7 +108,10 @@ def test_muon_is_refused_without_a_lora(quick, tmp_path):
         Plan(training_settings("lcm", **quick(tmp_path, optimizer="muon")))
 
 
-def test_auto_is_lcm_lora_until_its_finish(quick, tmp_path):
+@pytest.mark.parametrize("finish_share", [0, 0.5])
+def test_auto_is_lcm_lora_until_its_finish_and_keeps_no_critic_without_one(
+    quick, tmp_path, finish_share
+):
     shared = {"max_grad_norm": 0.01, "warmup_steps": 0, "learning_rate_decay": "constant"}
     shared |= {
         "solver": "heun",
@@ -118,7 +121,10 @@ def test_auto_is_lcm_lora_until_its_finish(quick, tmp_path):
         "skip_steps": 100,
     }
     plain = train("lcm-lora", **quick(tmp_path / "plain", max_steps=6, **shared))
-    assert_same_weights(plain, train("auto", **quick(tmp_path / "auto", max_steps=2, **shared)))
+    settings = quick(tmp_path / "auto", max_steps=2, finish_share=finish_share, **shared)
+    auto = train("auto", **settings)
+    assert_same_weights(plain, auto)
+    assert any(auto.glob("checkpoints/*/critic.safetensors")) == bool(finish_share)
 
 
 def test_autos_finish_has_its_own_schedule_and_guidance(quick, tmp_path):
@@ -148,3 +154,41 @@ def test_auto_resumes_exactly_across_its_finish(quick, tmp_path, monkeypatch):
     assert_same_weights(whole, train("auto", **settings))
     log = [json.loads(line) for line in (whole / "metrics.jsonl").read_text().splitlines()]
     assert ["critic_loss" in row for row in log] == [False] * 2 + [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("steps", "processes", "size"), [(34, 1, 32), (33, 1, 16), (5, 1, 4), (1, 1, 2), (1, 5, 8)]
+)
+def test_the_batch_is_halved_until_enough_fit(quick, tmp_path, steps, processes, size):
+    settings = Plan(training_settings("auto", **quick(tmp_path, batch_size=None))).settings
+    assert settings.batch_size_for(steps, processes) == size
+
+
+@pytest.fixture
+def time_for_five_steps(monkeypatch):
+    """Estimated at the default batch size; the run then ends after three."""
+    monkeypatch.setattr("lcm_toolkit.training.run.Run._expected_steps", lambda *_: 5)
+    monkeypatch.setattr("lcm_toolkit.training.budget.Budget.total_steps", lambda *_: 3)
+    return {"max_minutes": 9, "max_steps": None, "batch_size": None}
+
+
+@pytest.mark.parametrize(
+    ("changes", "size"), [({}, 4), ({"batch_size": 6}, 6), ({"max_steps": 3}, 32)]
+)
+def test_only_a_time_limit_shrinks_a_batch_and_only_a_default_one(
+    quick, tmp_path, time_for_five_steps, changes, size
+):
+    run = train("auto", **quick(tmp_path, max_samples=2, **time_for_five_steps | changes))
+    assert f"\nbatch_size: {size}\n" in (run / "config.yaml").read_text()
+
+
+def test_a_shrunk_batch_is_resumed_and_repeated(quick, tmp_path, monkeypatch, time_for_five_steps):
+    shared = {"checkpoint_every": 1, "max_samples": 2, "learning_rate_decay": "constant"}
+    settings = quick(tmp_path / "broken", **shared | time_for_five_steps)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        at_step(patch, 2, lambda: 1 / 0)
+        train("auto", **settings)
+    resumed = train("auto", **settings | {"max_minutes": 20})
+    plain = quick(tmp_path / "plain", batch_size=4, **shared)
+    assert_same_weights(resumed, train("auto", **plain))
+    assert_same_weights(resumed, train("auto", resumed / "config.yaml", output=tmp_path / "again"))

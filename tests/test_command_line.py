@@ -184,7 +184,8 @@ def test_loras_are_planned_within_common_cards(
     [
         ("flow", "large", True, "bf16"),
         ("flow", "large", False, "no"),
-        ("flow", "medium", True, "no"),
+        ("flow", "medium", True, "bf16"),
+        ("flow", "small", True, "no"),
         ("imm", "large", True, "no"),
     ],
 )

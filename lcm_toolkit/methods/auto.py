@@ -1,7 +1,8 @@
 """Our own recipe: latent consistency distillation, then a finish by distribution matching.
 
-Consistency distillation gets near the teacher in a fraction of the time that matching would, and
-then levels off, with less variety than the teacher. Matching goes on from there and restores it.
+Consistency distillation gets near the teacher in a fraction of the time that matching would. With
+first-order teacher steps it then levels off, with less variety than the teacher, which the finish
+restores. With second-order ones it keeps that variety, and needs no finish.
 """
 
 from torch import Tensor
@@ -18,13 +19,8 @@ CONSISTENCY_TURN = Turn(variant=-1)
 CRITIC_WARMUP_STEPS = 60
 
 
-class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
+class ConsistencyAlone(LatentConsistency):
     settings: AutoSettings
-
-    @classmethod
-    def check(cls, settings: AutoSettings, family: Family) -> None:  # type: ignore[override]
-        DistributionMatching.check(settings, family)
-        LatentConsistency.check(settings, family)
 
     @property
     def _finish_start(self) -> int:
@@ -33,15 +29,28 @@ class ConsistencyThenMatching(DistributionMatching, LatentConsistency):
 
     def turns(self, step: int) -> list[Turn]:
         """Steps cost about the same in both parts, so a share of the steps is one of the time."""
-        if step < self._finish_start:
-            return [CONSISTENCY_TURN] * self.settings.batches_per_step
-        return super().turns(step)
+        return [CONSISTENCY_TURN] * self.settings.batches_per_step
+
+    def rate_share(self, player: str) -> float:
+        each = self.settings.batches_per_step
+        return self.settings.rate_share(self.step * each, self._finish_start * each)
+
+
+class ConsistencyThenMatching(ConsistencyAlone, DistributionMatching):
+    @classmethod
+    def check(cls, settings: AutoSettings, family: Family) -> None:  # type: ignore[override]
+        DistributionMatching.check(settings, family)
+        LatentConsistency.check(settings, family)
+
+    def turns(self, step: int) -> list[Turn]:
+        part = ConsistencyAlone if step < self._finish_start else DistributionMatching
+        return part.turns(self, step)
 
     def rate_share(self, player: str) -> float:
         """Each part has a schedule of its own."""
-        settings, start, each = self.settings, self._finish_start, self.settings.batches_per_step
+        settings, start = self.settings, self._finish_start
         if self.step < start:
-            return settings.rate_share(self.step * each, start * each)
+            return super().rate_share(player)
         share = settings.rate_share(self.step - start, self.total_steps - start)
         if player != "student":
             return share

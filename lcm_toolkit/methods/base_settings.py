@@ -19,10 +19,7 @@ class MethodSettings(TrainSettings):
     # Whether its prediction and target differ by less than bf16 resolves.
     takes_small_differences: ClassVar[bool] = False
     sampling_steps: ClassVar[int] = 4
-    has_critic_denoiser: ClassVar[bool] = False
     decodes_per_sample: ClassVar[int] = 0
-    # Whether its student may lose its variety, which validation must then watch.
-    can_collapse: ClassVar[bool] = False
 
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
     """Decay of the target network's weights; 0 uses the student itself."""
@@ -40,6 +37,19 @@ class MethodSettings(TrainSettings):
 
     def adam_betas(self, player: str) -> tuple[float, float]:
         return 0.9, 0.999
+
+    def batch_size_for(self, steps: int, processes: int) -> int:
+        """For a run with time for this many steps at the usual size."""
+        return self.batch_size
+
+    @property
+    def has_critic_denoiser(self) -> bool:
+        return False
+
+    @property
+    def can_collapse(self) -> bool:
+        """Whether its student may lose its variety, which validation must then watch."""
+        return False
 
     @property
     def has_own_timesteps(self) -> bool:

@@ -17,6 +17,9 @@ from lcm_toolkit.methods import flow_settings
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.settings import BY_MODEL, Location, read_config
 
+# What a consistency pair costs in forward passes, by solver.
+PAIR_PASSES = {"ddim": 6, "heun": 8}
+
 
 class LcmSettings(MethodSettings):
     """Latent consistency distillation of all weights, with a guidance input."""
@@ -27,18 +30,18 @@ class LcmSettings(MethodSettings):
 
     skip_steps: PositiveInt = BY_MODEL
     """Timesteps that the teacher crosses in one step: the paper's k."""
-    solver: Literal["ddim", "heun"] = "ddim"
-    """For that step: the paper's, or one of second order that calls the teacher twice."""
-    loss: Literal["huber", "whole-huber", "l2"] = "huber"
-    """Distance between the student and its target. whole-huber takes each sample as one vector."""
-    noise_discount: Annotated[float, Field(ge=0, le=2)] = 0.0
-    """Where noise exceeds signal, the loss is divided by their ratio to this power."""
+    solver: Literal["ddim", "heun"] = BY_MODEL
+    """For that step. The paper's is ddim; heun is of second order, and calls the teacher twice."""
+    loss: Literal["huber", "whole-huber", "l2"] = BY_MODEL
+    """Distance to the target. The paper's is huber; whole-huber takes a sample as one vector."""
+    noise_discount: Annotated[float, Field(ge=0, le=2)] = BY_MODEL
+    """Where noise exceeds signal, divides the loss by their ratio to this power. The paper's: 0."""
     huber_c: PositiveFloat = 0.001
     """Width of the Huber loss's quadratic part."""
 
     @property
     def passes_per_sample(self) -> float:
-        return 8 if self.solver == "heun" else 6
+        return PAIR_PASSES[self.solver]
 
 
 class LcmLoraSettings(LcmSettings):
@@ -50,7 +53,6 @@ class LcmLoraSettings(LcmSettings):
 
 class AdversarialSettings(MethodSettings):
     uses_lora = True
-    can_collapse = True
 
     timesteps: Literal["lcm", "paper"] = "lcm"
     """The student's four: those that LCMScheduler visits, or the paper's 999, 749, 499 and 249."""
@@ -71,6 +73,10 @@ class AdversarialSettings(MethodSettings):
 
     def peak_rate(self, player: str) -> float:
         return self.learning_rate if player == "student" else self.critic_learning_rate
+
+    @property
+    def can_collapse(self) -> bool:
+        return True
 
     @property
     def has_own_timesteps(self) -> bool:
@@ -120,12 +126,15 @@ class Dmd2Settings(AdversarialSettings):
 
     method = "dmd2"
     implementation = "lcm_toolkit.methods.dmd2:DistributionMatching"
-    has_critic_denoiser = True
 
     max_grad_norm: PositiveFloat = 10.0
     """Gradients are clipped to this norm."""
     critic_steps: Annotated[int, Field(ge=1, le=100)] = BY_MODEL
     """Batches that the critic learns from for each of the student's."""
+
+    @property
+    def has_critic_denoiser(self) -> bool:
+        return True
 
     @property
     def batches_per_step(self) -> int:
@@ -140,12 +149,13 @@ class AutoSettings(Dmd2Settings, LcmSettings):
     """Experimental: our fastest way to a good LoRA, by consistency and distribution matching."""
 
     method = "auto"
-    implementation = "lcm_toolkit.methods.auto:ConsistencyThenMatching"
 
     max_grad_norm: PositiveFloat = 0.01
     """Gradients are clipped to this norm. Both losses' exceed it, so Adam sees them at one size."""
+    min_batches: NonNegativeInt = BY_MODEL
+    """A default --batch-size is halved, down to 2, until --max-minutes buys this many batches."""
     finish_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
-    """Share of the run that goes to the finish."""
+    """Share of the run that goes to the finish by distribution matching; 0 for none."""
     earliest_finish: NonNegativeInt = BY_MODEL
     """The finish never starts before this step, so a short run has none."""
     finish_learning_rate: PositiveFloat = BY_MODEL
@@ -153,9 +163,32 @@ class AutoSettings(Dmd2Settings, LcmSettings):
     finish_guidance_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
     """How much of the guidance above 1 the finish keeps: matching amplifies it."""
 
+    def batch_size_for(self, steps: int, processes: int) -> int:
+        size, samples = self.batch_size, steps * self.batches_per_step * self.batch_size
+        while samples < size * self.min_batches and size // 2 >= max(2, processes):
+            size //= 2
+        return size
+
+    @property
+    def implementation(self) -> str:  # type: ignore[override]
+        name = "ConsistencyThenMatching" if self.finish_share else "ConsistencyAlone"
+        return f"lcm_toolkit.methods.auto:{name}"
+
+    @property
+    def has_critic_denoiser(self) -> bool:
+        return bool(self.finish_share)
+
+    @property
+    def can_collapse(self) -> bool:
+        return bool(self.finish_share)
+
     @property
     def batches_per_step(self) -> int:
         return self.critic_steps + 1
+
+    @property
+    def passes_per_sample(self) -> float:
+        return self.batches_per_step * PAIR_PASSES[self.solver]
 
 
 METHODS: dict[str, type[MethodSettings]] = {

@@ -20,11 +20,11 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def training_precision(
-    requested: str | None, device: torch.device, large: bool, fine: bool = False
+    requested: str | None, device: torch.device, small: bool, fine: bool = False
 ) -> str:
     """Default to bf16 where it is fast, unless the loss needs `fine`r differences than it holds.
 
-    On a CPU it takes a `large` model for the faster products to repay the casts.
+    On a CPU, a `small` model's faster products do not repay the casts.
     """
     if requested == "bf16" and not has_bf16(device):
         raise ToolkitError("This GPU has no bf16; use --mixed-precision fp16.")
@@ -33,7 +33,7 @@ def training_precision(
     if device.type == "cuda":
         return "bf16" if has_bf16(device) and not fine else "fp16"
     is_fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    return "bf16" if is_fast and large and not fine else "no"
+    return "bf16" if is_fast and not small and not fine else "no"
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:

@@ -37,8 +37,8 @@ class Plan:
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # "no" is also its default
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
-        large, fine = size_of(family) == "large", requested.takes_small_differences
-        precision = training_precision(asked, team.device, large, fine)
+        small, fine = size_of(family) == "small", requested.takes_small_differences
+        precision = training_precision(asked, team.device, small, fine)
         kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
         # A resumed run has its student in a checkpoint, and no need for the one it started from.
         self.start = (
@@ -135,6 +135,14 @@ class Plan:
             f"# estimated disk: {gibibytes(footprint.run_folder(settings))} in the output, and "
             f"{gibibytes(1000 * footprint.cache_per_sample)} of cache per 1,000 images"
         )
+
+    def shrink_batch(self, steps: int) -> None:
+        """Fit a default batch size to a time limit that would buy this many steps of it."""
+        if "batch_size" in self._requested.model_fields_set:
+            return
+        size = self.settings.batch_size_for(steps, self.team.size)
+        self.settings = self.settings.model_copy(update={"batch_size": size})
+        self.layout = self.footprint.layout(self.settings, self.memory, self.team.size)
 
     def build_method(self) -> Method:
         """Load the U-Net: the first step that needs weights."""

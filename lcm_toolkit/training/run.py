@@ -14,6 +14,7 @@ from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.export.hub import push, reserve_repository
 from lcm_toolkit.files import write_text
+from lcm_toolkit.methods.base import Method
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.defaults import size_of
 from lcm_toolkit.methods.settings import training_settings
@@ -68,20 +69,20 @@ class Run:
         )
 
     def execute(self) -> None:
-        settings, leads = self.settings, self.team.leads
+        output, leads = self.settings.output, self.team.leads
         with self.folder.locked() if leads else nullcontext():
             if self._is_finished():
-                say(f"{settings.output} already holds this run, finished.")
+                say(f"{output} already holds this run, finished.")
             else:
                 comparison = self._train()
                 _release_memory()
                 if leads:
-                    finish_run(settings, self.family, self.checkpoints, comparison)
+                    finish_run(self.settings, self.family, self.checkpoints, comparison)
                     self.record.finished = True
                     self.folder.save_record(self.record)
-                say(f"The student is in {settings.output}.")
+                say(f"The student is in {output}.")
             if self.repo_id:
-                say(f"Uploaded to {push(settings.output, self.repo_id)}.")
+                say(f"Uploaded to {push(output, self.repo_id)}.")
 
     def _earlier_run(self) -> RunRecord | None:
         """A run that failed before its first checkpoint left nothing to protect."""
@@ -107,11 +108,7 @@ class Run:
         settings, team, plan, steps = self.settings, self.team, self.plan, self.checkpoints.steps()
         state = self.checkpoints.state(steps[-1]) if steps else State()
         method = plan.build_method()
-        team.gather(None)  # every process has read the folder before the leader writes to it
-        if team.leads:
-            self.folder.save_record(self.record)
-            self.folder.rewind_log(state.step)
-            write_text(settings.output / "config.yaml", as_yaml(settings))
+        self._start_folder(state)
         opening = f"Resuming at step {state.step}" if steps else "Starting"
         say(f"{opening} on {device_name(team.device)}. The {' is '.join(plan.summary())}.")
 
@@ -126,6 +123,8 @@ class Run:
         )
         method.prepare(encoder.unconditional)
         total_steps = self._expected_steps(encoder, state, budget)
+        if not (settings.max_steps or steps):
+            total_steps = self._fit_batch(method, state, total_steps)
         batches = self._batches(encoder, state, budget, total_steps)
         validator = self._validator(method.networks, encoder, batches, state, total_steps)
         del encoder  # the VAE and text encoders leave with it
@@ -142,6 +141,25 @@ class Run:
             for tracker in team.accelerator.trackers:
                 tracker.finish()
             team.accelerator.free_memory()
+
+    def _start_folder(self, state: State) -> None:
+        self.team.gather(None)  # every process has read the folder before the leader writes to it
+        if self.team.leads:
+            self.folder.save_record(self.record)
+            self.folder.rewind_log(state.step)
+            write_text(self.settings.output / "config.yaml", as_yaml(self.settings))
+
+    def _fit_batch(self, method: Method, state: State, total_steps: int) -> int:
+        """Return the steps that the time then buys. A resumed run finds the size in its record."""
+        usual = self.settings.batch_size
+        self.plan.shrink_batch(total_steps)
+        if (size := self.plan.settings.batch_size) == usual:
+            return total_steps
+        self.settings = method.settings = self.plan.settings
+        self.record.settings["batch_size"] = size
+        self._start_folder(state)
+        say(f"So short a run learns more from batches of {size} than of {usual}.")
+        return total_steps * usual // size
 
     def _passes_each(self, steps: int) -> float:
         """One process's work, in U-Net passes over one sample."""
