@@ -11,6 +11,7 @@ from benchmarks.plain_lcm import add_lora, plain_loss, unet_inputs
 from lcm_toolkit import train
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.denoiser import guidance_features
+from lcm_toolkit.runtime.cpu_kernels import FrozenConv2d, use_cpu_kernels
 from lcm_toolkit.training.optimiser import Optimiser
 
 FRAMING = torch.tensor([[24.0, 40, 0, 5, 16, 16]]).expand(4, -1)
@@ -142,3 +143,18 @@ def test_a_boosted_guidance_input_learns_faster_and_only_from_smooth_features(qu
     features = guidance_features(torch.linspace(1, 5, 50))[:, moved > 0]
     assert features.shape[1] == 64
     assert features.diff(dim=0).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("size", [(4, 4), (5, 3), (1, 7)])
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (3, 1), (3, 2)])
+def test_a_convolution_as_a_matrix_product(side, stride, size):
+    torch.manual_seed(0)
+    stock = torch.nn.Conv2d(320, 320, side, stride, side // 2).requires_grad_(False)
+    ours = copy.deepcopy(stock).to(memory_format=torch.channels_last)
+    use_cpu_kernels(ours, torch.float32)
+    assert isinstance(ours, FrozenConv2d)
+    images = torch.randn(3, 320, *size, requires_grad=True)
+    outputs = [layer(images) for layer in (ours, stock)]
+    gradients = [torch.autograd.grad(output.square().sum(), images) for output in outputs]
+    torch.testing.assert_close(*outputs, atol=1e-5, rtol=0)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)

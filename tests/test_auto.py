@@ -157,7 +157,7 @@ def test_auto_resumes_exactly_across_its_finish(quick, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("steps", "processes", "size"), [(34, 1, 32), (33, 1, 16), (5, 1, 4), (1, 1, 2), (1, 5, 8)]
+    ("steps", "processes", "size"), [(67, 1, 32), (66, 1, 16), (10, 1, 4), (1, 1, 2), (1, 5, 8)]
 )
 def test_the_batch_is_halved_until_enough_fit(quick, tmp_path, steps, processes, size):
     settings = Plan(training_settings("auto", **quick(tmp_path, batch_size=None))).settings
@@ -165,9 +165,9 @@ def test_the_batch_is_halved_until_enough_fit(quick, tmp_path, steps, processes,
 
 
 @pytest.fixture
-def time_for_five_steps(monkeypatch):
+def time_for_ten_steps(monkeypatch):
     """Estimated at the default batch size; the run then ends after three."""
-    monkeypatch.setattr("lcm_toolkit.training.run.Run._expected_steps", lambda *_: 5)
+    monkeypatch.setattr("lcm_toolkit.training.run.Run._expected_steps", lambda *_: 10)
     monkeypatch.setattr("lcm_toolkit.training.budget.Budget.total_steps", lambda *_: 3)
     return {"max_minutes": 9, "max_steps": None, "batch_size": None}
 
@@ -176,15 +176,15 @@ def time_for_five_steps(monkeypatch):
     ("changes", "size"), [({}, 4), ({"batch_size": 6}, 6), ({"max_steps": 3}, 32)]
 )
 def test_only_a_time_limit_shrinks_a_batch_and_only_a_default_one(
-    quick, tmp_path, time_for_five_steps, changes, size
+    quick, tmp_path, time_for_ten_steps, changes, size
 ):
-    run = train("auto", **quick(tmp_path, max_samples=2, **time_for_five_steps | changes))
+    run = train("auto", **quick(tmp_path, max_samples=2, **time_for_ten_steps | changes))
     assert f"\nbatch_size: {size}\n" in (run / "config.yaml").read_text()
 
 
-def test_a_shrunk_batch_is_resumed_and_repeated(quick, tmp_path, monkeypatch, time_for_five_steps):
+def test_a_shrunk_batch_is_resumed_and_repeated(quick, tmp_path, monkeypatch, time_for_ten_steps):
     shared = {"checkpoint_every": 1, "max_samples": 2, "learning_rate_decay": "constant"}
-    settings = quick(tmp_path / "broken", **shared | time_for_five_steps)
+    settings = quick(tmp_path / "broken", **shared | time_for_ten_steps)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         at_step(patch, 2, lambda: 1 / 0)
         train("auto", **settings)

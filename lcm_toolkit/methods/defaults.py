@@ -91,7 +91,7 @@ TABLE: dict[str, dict[str, Any]] = {
         "ema_decay":            (0.0,      0.0,      0.0),
         "critic_steps":         (2,        2,        5),
         "adversarial_weight":   (5e-3,     5e-3,     5e-3),
-        "min_batches":          (100,      100,      0),
+        "min_batches":          (200,      100,      0),
         "finish_share":         (0.7,      0.5,      0.5),
         "earliest_finish":      (120,      120,      170),
         "finish_guidance_share": (0.2,     0.2,      1.0),

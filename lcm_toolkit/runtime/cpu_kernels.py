@@ -5,6 +5,7 @@ rearranges a convolution's whole weight at every call, which on a U-Net's small 
 takes longer than the arithmetic. Both become oneDNN matrix products here.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,10 +21,18 @@ MIN_WORK = 2_000_000
 MIN_WEIGHTS = 100_000
 # Above this many positions in a batch, a real convolution repays its rearranging.
 MAX_POSITIONS = 256
+# Kernel size, padding and stride.
+USUAL_SHAPES = (((1, 1), (0, 0), (1, 1)), ((3, 3), (1, 1), (1, 1)), ((3, 3), (1, 1), (2, 2)))
+
+
+@cache
+def _has_product(dtype: torch.dtype) -> bool:
+    is_bf16 = dtype == torch.bfloat16
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() if is_bf16 else dtype == torch.float32
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if rows.dtype != torch.float32 or rows.numel() * len(weight) < MIN_WORK:
+    if not _has_product(rows.dtype) or rows.numel() * len(weight) < MIN_WORK:
         # Given rows that are not contiguous, torch would copy the weight for every one.
         return functional.linear(rows.contiguous(), weight, bias)
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
@@ -56,19 +65,20 @@ class CpuLinear(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
         if rows.numel() * len(self.weight) < MIN_WORK:
             return super().forward(rows)
-        return _Product.apply(rows, self.weight, self.bias)
+        return _Product.apply(rows.to(self.weight.dtype), self.weight, self.bias)
 
 
 class FrozenConv2d(nn.Conv2d):
     def forward(self, images: Tensor) -> Tensor:
         side, (count, _, height, width) = self.kernel_size[0], images.shape
-        if side > 1 and count * height * width > MAX_POSITIONS:
+        stride = self.stride[0]
+        if side > 1 and count * height * width > MAX_POSITIONS * stride**2:
             return super().forward(images)
         rows = images.to(self.weight.dtype).permute(0, 2, 3, 1)
         if side > 1:
             padded = functional.pad(rows, (0, 0, 1, 1, 1, 1))
             shifts = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
-            rows = torch.cat(shifts, dim=-1)
+            rows = torch.cat([shift[:, ::stride, ::stride] for shift in shifts], dim=-1)
         matrix = self.weight.permute(0, 2, 3, 1).flatten(1)  # a view, for channels-last weights
         return _Product.apply(rows, matrix, self.bias).permute(0, 3, 1, 2)
 
@@ -86,17 +96,17 @@ def _doubled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def use_cpu_kernels(network: nn.Module, dtype: torch.dtype) -> None:
-    """For a network that is on the CPU. In half precision torch itself takes oneDNN's products."""
+    """For a network that is on the CPU and computes in `dtype`."""
     if not torch.backends.mkldnn.is_available():
         return
     for layer in network.modules():
-        if type(layer) is nn.Linear and dtype == torch.float32:
+        if type(layer) is nn.Linear and layer.weight.dtype == dtype:
             layer.__class__ = CpuLinear
         elif isinstance(layer, LowRankLinear):
             layer.product = _product
         elif isinstance(layer, FoldedUpsample) and _is_large_and_frozen(layer.weight):
             layer.doubled = _doubled
-        elif type(layer) is nn.Conv2d and _is_large_and_frozen(layer.weight) and _keeps_size(layer):
+        elif type(layer) is nn.Conv2d and _is_large_and_frozen(layer.weight) and _is_usual(layer):
             layer.__class__ = FrozenConv2d
 
 
@@ -104,11 +114,6 @@ def _is_large_and_frozen(weight: Tensor) -> bool:
     return weight.numel() >= MIN_WEIGHTS and not weight.requires_grad
 
 
-def _keeps_size(conv: nn.Conv2d) -> bool:
-    plain = (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == (
-        (1, 1),
-        (1, 1),
-        1,
-        "zeros",
-    )
-    return plain and (conv.kernel_size, conv.padding) in (((1, 1), (0, 0)), ((3, 3), (1, 1)))
+def _is_usual(conv: nn.Conv2d) -> bool:
+    plain = (conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
+    return plain and (conv.kernel_size, conv.padding, conv.stride) in USUAL_SHAPES
