@@ -144,8 +144,8 @@ def summarise(folder: Path) -> None:
             means, lows, highs = zip(*ranges, strict=True)
             axes.plot(list(points), means, "o-", label=name)
             axes.fill_between(list(points), lows, highs, alpha=0.2)
-        axes.set(title=f"{STEPS[index]}-step pictures", xlabel="minutes", yscale="log")
-    figure.axes[0].set_ylabel("distance to the teacher")
+        axes.set(title=f"{STEPS[index]}-step pictures", xlabel="minutes")
+    figure.axes[0].set(ylabel="distance to the teacher", ylim=0)
     figure.axes[1].legend(frameon=False)
     figure.savefig(folder / "time_to_quality.png", dpi=100)
     heading = ["Steps", "", "Minutes", "Seeds", "Distance", "Prompt match", "Diversity"]

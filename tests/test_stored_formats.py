@@ -11,7 +11,9 @@ from support import ROOT, picture
 from lcm_toolkit import load, train
 from lcm_toolkit.cli import main
 from lcm_toolkit.files import read_json_lines
+from lcm_toolkit.methods.settings import training_settings
 from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.training.plan import Plan
 
 
 @pytest.fixture
@@ -40,3 +42,13 @@ def test_an_auto_run_goes_on_without_the_settings_that_it_predates(tmp_path):
     train("auto", **command | {"output": run, "max_steps": 2})
     second = read_json_lines(run / "metrics.jsonl")[1]
     assert (second["loss"], second["grad_norm"]) == pytest.approx((0.147534, 0.117887), rel=1e-3)
+
+
+def test_an_auto_runs_config_keeps_its_recipe_and_a_short_one_takes_the_defaults(tmp_path):
+    (tmp_path / "short.yaml").write_text("teacher: bundled\nfinish_share: 0.7\n")
+    configs = (
+        ROOT / "tests" / "stored" / "version-1-auto" / "config.yaml",
+        tmp_path / "short.yaml",
+    )
+    found = (Plan(training_settings("auto", x, output=tmp_path / "run")).settings for x in configs)
+    assert [(x.solver, x.noise_discount) for x in found] == [("ddim", 0), ("heun", 0.25)]

@@ -37,6 +37,8 @@ class ConsistencyAlone(LatentConsistency):
 
 
 class ConsistencyThenMatching(ConsistencyAlone, DistributionMatching):
+    settings: AutoSettings
+
     @classmethod
     def check(cls, settings: AutoSettings, family: Family) -> None:  # type: ignore[override]
         DistributionMatching.check(settings, family)

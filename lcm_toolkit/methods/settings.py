@@ -200,13 +200,22 @@ METHODS: dict[str, type[MethodSettings]] = {
 }
 
 
+def brought_up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
+    """Add the settings that an auto run's record predates, as that run had them in effect.
+
+    A record names every setting, which tells it from a config that leaves some to the defaults.
+    """
+    is_auto_record = stored.keys() >= {"finish_share", "huber_c", "keep_checkpoints"}
+    return ({"solver": "ddim", "noise_discount": 0.0} if is_auto_record else {}) | stored
+
+
 def training_settings(
     method: str, config: str | Path | None = None, **given: Any
 ) -> MethodSettings:
     """Validate a method's settings; `given` overrides the YAML file `config`."""
     if method not in METHODS:
         raise ToolkitError(f"There is no method {method}; choose from {', '.join(METHODS)}.")
-    stored = read_config(config) if config else {}
+    stored = brought_up_to_date(read_config(config)) if config else {}
     if (stored_method := stored.pop("method", method)) != method:
         raise ToolkitError(f"{config} is for the method {stored_method}, not {method}.")
     given = {name: value for name, value in given.items() if value is not None}

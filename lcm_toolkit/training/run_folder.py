@@ -22,6 +22,7 @@ from lcm_toolkit.files import (
     write_versioned_json,
 )
 from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.methods.settings import brought_up_to_date
 from lcm_toolkit.settings import flag
 
 FORMAT_VERSION = 1
@@ -31,8 +32,6 @@ ADJUSTABLE = {
     *("gradient_checkpointing", "attention", "checkpoint_every", "keep_checkpoints"),
     *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run", "fsdp"),
 }
-# By method, settings that some stored runs predate, with the values that those runs had in effect.
-LATER_SETTINGS = {"auto": {"solver": "ddim", "noise_discount": 0.0}}
 
 
 @dataclass
@@ -48,10 +47,7 @@ class RunRecord:
     finished: bool = False
 
     def defaults(self) -> dict[str, Any]:
-        chosen, values = (
-            ADJUSTABLE | set(self.given),
-            LATER_SETTINGS.get(self.method, {}) | self.settings,
-        )
+        chosen, values = ADJUSTABLE | set(self.given), brought_up_to_date(self.settings)
         return {name: value for name, value in values.items() if name not in chosen}
 
     def has_budget_of(self, other: "RunRecord") -> bool:
