@@ -175,6 +175,7 @@ def test_half_precision_convolutions_as_products_give_the_same_gradients(
 
     exact = gradients()
     monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WORK", 0)
     assert 0 < (gradients(mixed_precision=precision) - exact).norm() < 0.1 * exact.norm()
 
 
