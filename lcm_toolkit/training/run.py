@@ -52,7 +52,7 @@ class Run:
         self.folder = RunFolder(requested.output)
         self.checkpoints = Checkpoints(self.folder)
         self.plan = plan = Plan(requested, self._earlier_run())
-        self.settings, self.family, self.team = plan.settings, plan.family, plan.team
+        self.family, self.team = plan.family, plan.team
         plan.footprint.check_fits(self.settings, plan.memory)
 
         self.dataset = plan.dataset()
@@ -67,6 +67,10 @@ class Run:
             teacher_digest=self.family.digest(),
             data_digest=self.dataset.digest(),
         )
+
+    @property
+    def settings(self) -> MethodSettings:
+        return self.plan.settings
 
     def execute(self) -> None:
         output, leads = self.settings.output, self.team.leads
@@ -153,9 +157,9 @@ class Run:
         """Return the steps that the time then buys. A resumed run finds the size in its record."""
         usual = self.settings.batch_size
         self.plan.shrink_batch(total_steps)
-        if (size := self.plan.settings.batch_size) == usual:
+        if (size := self.settings.batch_size) == usual:
             return total_steps
-        self.settings = method.settings = self.plan.settings
+        method.settings = self.settings
         self.record.settings["batch_size"] = size
         self._start_folder(state)
         say(f"So short a run learns more from batches of {size} than of {usual}.")
