@@ -18,5 +18,5 @@ test: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev,metrics]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,metrics,xformers]"
 	touch $@

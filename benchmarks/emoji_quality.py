@@ -62,7 +62,9 @@ def classifier_features() -> nn.Module:
         labels = [(names.index(c[0]), grounds.index(c[2].split()[-1])) for c in captions]
         logits = head(trunk(images)).split([len(names), len(grounds)], dim=1)
         optimiser.zero_grad()
-        sum(map(nn.functional.cross_entropy, logits, torch.tensor(labels).T)).backward()
+        sum(
+            map(nn.functional.cross_entropy, logits, torch.tensor(labels).T, strict=True)
+        ).backward()
         optimiser.step()
     saved.parent.mkdir(exist_ok=True)
     torch.save(trunk.state_dict(), saved)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
+lazy import resource
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,8 +27,6 @@ def peak_gibibytes() -> float:
     """The GPU's peak allocation, or the process's peak resident memory."""
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
-    import resource
-
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 

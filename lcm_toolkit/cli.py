@@ -2,15 +2,18 @@
 
 import argparse
 import io
-import logging
-import pkgutil
 import sys
 import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
+lazy import diffusers
+lazy import transformers
+
+from lcm_toolkit import __version__
 from lcm_toolkit.diffusers_flags import translate
 from lcm_toolkit.errors import Interrupted, ToolkitError
+from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.settings import METHODS, training_settings
 from lcm_toolkit.settings import (
     DemoSettings,
@@ -20,12 +23,16 @@ from lcm_toolkit.settings import (
     Settings,
     flag,
 )
+lazy from lcm_toolkit.demo.show import run_demo
+lazy from lcm_toolkit.evaluation.evaluate import run_evaluation
+lazy from lcm_toolkit.inference.generate import generate
+lazy from lcm_toolkit.training.handover import export_run
+lazy from lcm_toolkit.training.run import run_training
 
 
 class Verb(NamedTuple):
     summary: str
     settings: type[Settings]
-    function: str
     positional: str | None = None
 
 
@@ -33,24 +40,20 @@ VERBS = {
     "demo": Verb(
         "distil the bundled teacher and compare the result",
         DemoSettings,
-        "lcm_toolkit.demo.show:run_demo",
     ),
     "generate": Verb(
         "draw pictures with a student",
         GenerateSettings,
-        "lcm_toolkit.inference.generate:generate",
         "model",
     ),
     "evaluate": Verb(
         "score a student against its teacher and the alternatives",
         EvaluateSettings,
-        "lcm_toolkit.evaluation.evaluate:run_evaluation",
         "model",
     ),
     "export": Verb(
         "export a checkpoint of a run",
         ExportSettings,
-        "lcm_toolkit.training.handover:export_run",
         "run",
     ),
 }
@@ -81,6 +84,7 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     parser = Parser(prog="lcm-toolkit", description="Distil Stable Diffusion into 1-4 steps.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     verbs = parser.add_subparsers(dest="verb", required=True)
     train = verbs.add_parser("train", help="distil a teacher into a student")
     methods = train.add_subparsers(dest="method", required=True)
@@ -109,20 +113,25 @@ def run(arguments: Sequence[str]) -> None:
         parser.error(f"unexpected argument {unknown[0]}")
     if verb == "train":
         settings: Settings = training_settings(values.pop("method"), **values)
-        function = "lcm_toolkit.training.run:run_training"
     else:
-        settings, function = settings_class.parse(values), VERBS[verb].function
-    _quieten_libraries()
-    pkgutil.resolve_name(function)(settings)
+        settings = settings_class.parse(values)
+    _execute(settings)
 
 
-def _quieten_libraries() -> None:
-    import diffusers
-    import transformers
-
+def _execute(settings: Settings) -> None:
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    match settings:
+        case MethodSettings():
+            run_training(settings)
+        case DemoSettings():
+            run_demo(settings)
+        case GenerateSettings():
+            generate(settings)
+        case EvaluateSettings():
+            run_evaluation(settings)
+        case ExportSettings():
+            export_run(settings)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

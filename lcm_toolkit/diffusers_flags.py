@@ -38,7 +38,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "gradient_checkpointing": {"gradient_checkpointing": True},
     "use_8bit_adam": {"optimizer": "adamw-8bit"},
     "use_fix_crop_and_size": {"aspect_buckets": False},
-    "enable_xformers_memory_efficient_attention": {},  # the faster kernel is the default
+    "enable_xformers_memory_efficient_attention": {"attention": "xformers"},
     "push_to_hub": {},
 }
 

@@ -16,13 +16,15 @@ def test_every_flag_lands_on_its_setting(monkeypatch):
         "--output_dir=runs/x "
         "--dataset_name=e/f --train_batch_size=12 --gradient_accumulation_steps=2 --use_8bit_adam "
         "--lr_scheduler=constant --lr_warmup_steps=0 --use_fix_crop_and_size --push_to_hub "
-        "--report_to=wandb --report_to=wandb --checkpoints_total_limit=10 --validation_steps=50"
+        "--report_to=wandb --report_to=wandb --checkpoints_total_limit=10 --validation_steps=50 "
+        "--enable_xformers_memory_efficient_attention"
     )
     assert translate(words.split()) == {
         **{"teacher": "a/b", "vae": "c/d", "data": "e/f", "output": "runs/x", "push_to_hub": "x"},
         **{"batch_size": 192, "device_batch_size": 12, "optimizer": "adamw-8bit"},
         **{"learning_rate_decay": "constant", "warmup_steps": "0", "aspect_buckets": False},
         **{"report_to": "wandb", "keep_checkpoints": "10", "validate_every": "50"},
+        "attention": "xformers",
     }
 
 
@@ -33,7 +35,7 @@ def test_such_a_command_trains_what_our_flags_train(teachers, images, tmp_path):
         "--learning_rate=1e-6 --loss_type=huber --ema_decay=0.95 --adam_weight_decay=0.0 "
         "--max_train_steps=2 --max_train_samples=4000000 --dataloader_num_workers=8 "
         "--validation_steps=200 --checkpointing_steps=200 --train_batch_size=2 --seed=453645634 "
-        "--gradient_checkpointing --enable_xformers_memory_efficient_attention "
+        "--gradient_checkpointing "
         "--gradient_accumulation_steps=1 --resume_from_checkpoint=latest"
     )
     run(["train", "lcm", *theirs.split()])

@@ -124,7 +124,7 @@ def test_a_fused_unet_has_the_originals_output_and_gradients(teachers, family, t
         output = network(noisy, 499, text, added_cond_kwargs=added).sample
         gradients = torch.autograd.grad(output.square().sum(), [noisy, *weights])
         results.append((output, gradients[0], torch.cat([x.flatten() for x in gradients[1:]])))
-    assert max(map(error, *results)) < 1e-4
+    assert max(map(error, *results, strict=True)) < 1e-4
 
 
 def test_a_fused_vae_is_the_original(teachers):

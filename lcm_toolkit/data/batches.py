@@ -13,7 +13,7 @@ from lcm_toolkit.data.encoding import Sample, stack
 from lcm_toolkit.diffusion.randomness import Randomness, permutation, send
 from lcm_toolkit.models.families import Condition
 
-Numbers = tuple[int, ...]
+type Numbers = tuple[int, ...]
 
 
 class Batches:

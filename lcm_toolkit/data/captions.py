@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+lazy from pyarrow import ArrowException, parquet
+
 from lcm_toolkit.data.examples import (
     CAPTION_COLUMNS,
     Dataset,
@@ -129,8 +131,6 @@ def _csv_rows(file: Readable) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_rows(file: Readable) -> Iterator[tuple[str, Any]]:
-    from pyarrow import ArrowException, parquet
-
     try:
         rows = parquet.read_table(io.BytesIO(file.read_bytes())).to_pylist()
     except ArrowException as error:

@@ -93,10 +93,6 @@ class Encoder:
     def _clip(self) -> ClipModel:
         try:
             return ClipModel(str(self.clip_model), self.device)
-        except ImportError as error:
-            raise ToolkitError(
-                "--clip-model needs open_clip; install the metrics extra."
-            ) from error
         except Exception as error:  # its downloads and its loaders share no error
             raise ToolkitError(f"Cannot load {self.clip_model}: {first_line(error)}.") from error
 
@@ -187,7 +183,7 @@ class Encoder:
 
     def _with_text(self, result: Encoded, latents: list[str], captions: Sequence[str]) -> Encoded:
         shapes = (self.cache.shape_of(key, "mean")[-2:] for key in latents)
-        result.samples = list(map(Sample, latents, self._embed(captions), shapes))
+        result.samples = list(map(Sample, latents, self._embed(captions), shapes, strict=True))
         if captions and self.family.reads_text:
             tokenizer = self.family.tokenizers[0]
             tokens = tokenizer(list(captions), verbose=False).input_ids

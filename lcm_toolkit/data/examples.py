@@ -36,7 +36,7 @@ class Example(NamedTuple):
         try:
             details = json.loads(self.details.read_bytes()) if self.details else {}
             return int(details["original_height"]), int(details["original_width"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             return None
 
 

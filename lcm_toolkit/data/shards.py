@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from pyarrow import ArrowException, parquet
+
 from lcm_toolkit.data.captions import is_system_file, pair_up
 from lcm_toolkit.data.examples import CAPTION_COLUMNS, Dataset, Example, clean_caption
 from lcm_toolkit.diffusion.randomness import permutation
@@ -86,8 +88,6 @@ def _read_tar(path: Path, reads_text: bool, skipped: dict[str, str]) -> Iterator
 
 
 def _read_parquet(path: Path, reads_text: bool, skipped: dict[str, str]) -> Iterator[Example]:
-    from pyarrow import ArrowException, parquet
-
     try:
         table = parquet.ParquetFile(path)
         image_column, caption_column = _columns(table, path, reads_text)

@@ -9,7 +9,7 @@ from lcm_toolkit.diffusion.schedule import Estimate
 from lcm_toolkit.pipelines.scheduling_flow_map import Path, per_image
 
 # Whatever tells a trajectory where to go: a teacher, or the sample's own two parts.
-Field = Callable[[Tensor, Tensor], Estimate]
+type Field = Callable[[Tensor, Tensor], Estimate]
 
 
 # A solver steps from `t` to `s`. `here` is the field's value at `x` and `t`.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Recipe = Callable[[np.random.Generator], Any]
+type Recipe = Callable[[np.random.Generator], Any]
 
 
 class Stream(IntEnum):

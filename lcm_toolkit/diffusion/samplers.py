@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule, per_sample
 
-Denoise = Callable[[Tensor, Tensor], Estimate]
+type Denoise = Callable[[Tensor, Tensor], Estimate]
 
 # LCMScheduler's defaults, which ComfyUI and A1111 also assume.
 LCM_GRID_SIZE = 50

@@ -39,8 +39,8 @@ from lcm_toolkit.settings import EvaluateSettings
 FEATURES_VERSION = 1
 USUAL_GUIDANCE = 7.5
 # What each judge saw in one set of pictures.
-Evidence = dict[Judge, Features]
-Batch = tuple[torch.Tensor, Sequence[str]]
+type Evidence = dict[Judge, Features]
+type Batch = tuple[torch.Tensor, Sequence[str]]
 
 
 def evaluate(model: str | Path, **settings: Any) -> Comparison:

@@ -7,13 +7,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 from torch.nn import functional
+lazy import timm
+lazy from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+lazy from transformers import Dinov2Model
 
 from lcm_toolkit.errors import first_line
 from lcm_toolkit.evaluation import distances
 from lcm_toolkit.models.clip import ClipModel
 from lcm_toolkit.models.dino import IMAGENET_MEAN, IMAGENET_SPREAD
 
-Features = dict[str, Tensor]
+type Features = dict[str, Tensor]
 
 
 def _prepared(
@@ -64,8 +67,6 @@ class Dino(Judge):
     weights = "facebook/dinov2-small"
 
     def __init__(self, device: torch.device) -> None:
-        from transformers import Dinov2Model
-
         super().__init__(device)
         self.model = Dinov2Model.from_pretrained(self.weights).eval().to(device)
 
@@ -90,8 +91,6 @@ class ResNet(Judge):
     weights = "resnet50.a1_in1k"
 
     def __init__(self, device: torch.device) -> None:
-        import timm
-
         super().__init__(device)
         self.model = (
             timm.create_model(self.weights, pretrained=True, num_classes=0).eval().to(device)
@@ -109,8 +108,6 @@ class Inception(Judge):
     weights = "inception-v3-compat"
 
     def __init__(self, device: torch.device) -> None:
-        from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
-
         super().__init__(device)
         self.model = FeatureExtractorInceptionV3(self.weights, ["2048"]).eval().to(device)
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from lcm_toolkit.console import plural
 
-Role = Literal["teacher", "undistilled", "solver", "student", "other"]
+type Role = Literal["teacher", "undistilled", "solver", "student", "other"]
 
 # Each figure's heading. The first fair one that a comparison has decides its verdict.
 METRICS = {
@@ -126,7 +126,8 @@ class Comparison:
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
         lines = [
-            [line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in cells
+            [line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:], strict=True)]
+            for line in cells
         ]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return f"{markdown_text(self.verdict())}\n\n{table}\n\n{markdown_text(self.footnote())}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,8 @@ from lcm_toolkit.runtime.rewrites import FusedAttention
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 from lcm_toolkit.runtime.watch import Watch
 
-T = TypeVar("T")
 
-
-class Derived(Generic[T]):
+class Derived[T]:
     """Something built from a network, and kept for as long as that network stays the same."""
 
     def __init__(self, build: Callable[[Any], T]) -> None:

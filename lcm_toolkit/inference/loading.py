@@ -18,7 +18,7 @@ from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY
 from lcm_toolkit.runtime.precision import default_device
 from lcm_toolkit.settings import TeacherSettings
 
-Task = Literal["text-to-image", "image-to-image"]
+type Task = Literal["text-to-image", "image-to-image"]
 LORA_ADAPTER = "student"
 
 

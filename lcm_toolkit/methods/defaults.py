@@ -4,15 +4,14 @@ The large rows are the published settings for Stable Diffusion. Change them only
 from real Stable Diffusion weights: what suits a small teacher would wreck those runs.
 """
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.families import Family, Flow
 
-Size = Literal["small", "medium", "large"]
-SettingsT = TypeVar("SettingsT", bound=MethodSettings)
+type Size = Literal["small", "medium", "large"]
 
 # fmt: off
 COLUMNS: tuple[Size, ...] = ("small", "medium", "large")
@@ -230,12 +229,12 @@ def size_of(family: Family) -> Size:
     return "small" if parameters < 15e6 else "medium" if parameters < 200e6 else "large"
 
 
-def resolve(
-    settings: SettingsT,
+def resolve[S: MethodSettings](
+    settings: S,
     family: Family,
     earlier: dict[str, Any],
     start: EarlierStudent | None = None,
-) -> SettingsT:
+) -> S:
     """Fill in what the user left open, and refuse what this teacher cannot do.
 
     A resumed run passes the defaults that it started with as `earlier`.

@@ -28,7 +28,7 @@ from lcm_toolkit.models.loss_networks import LogVariance, Lpips
 from lcm_toolkit.models.networks import Networks, Weights, training_flow
 from lcm_toolkit.pipelines.scheduling_flow_map import per_image
 
-Distance = Callable[[Tensor, Tensor], Tensor]
+type Distance = Callable[[Tensor, Tensor], Tensor]
 DISTANCES: dict[str, Distance] = {"l2": squared_error, "l1": absolute_error, "huber": whole_huber}
 SHORTEST_JUMP = 1e-3
 

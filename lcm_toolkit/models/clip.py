@@ -1,15 +1,14 @@
-"""open_clip's models, which the metrics extra brings."""
+"""open_clip's models, for CLIP score and ADD's text condition."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+lazy import open_clip
 
 
 class ClipModel:
     def __init__(self, name: str, device: torch.device) -> None:
-        import open_clip
-
         self.device, self.tokenizer = device, open_clip.get_tokenizer(name)
         self.network = open_clip.create_model(name, require_pretrained=True).eval().to(device)
         self.picture_format = open_clip.get_model_preprocess_cfg(self.network)

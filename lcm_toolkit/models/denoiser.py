@@ -105,7 +105,7 @@ class Denoiser:
         """Where sampling starts."""
         return torch.full((count,), len(self.schedule) - 1, device=self.device)
 
-    def undistilled(self, teacher: "Denoiser") -> "Denoiser":
+    def undistilled(self, teacher: Denoiser) -> Denoiser:
         """This student's teacher, at the same timesteps where both have them."""
         return replace(teacher, schedule=self.schedule)
 
@@ -149,7 +149,7 @@ class Denoiser:
             for name, value in condition.items()
         }
         clean, noise = self(torch.cat([noisy] * count), timesteps.repeat(count), conditions)
-        return list(map(Estimate, clean.chunk(count), noise.chunk(count)))
+        return list(map(Estimate, clean.chunk(count), noise.chunk(count), strict=True))
 
     def with_bottleneck(
         self, noisy: Tensor, timesteps: Tensor, condition: Condition

@@ -17,7 +17,7 @@ from lcm_toolkit.pipelines.pipeline_flow import class_numbers
 from lcm_toolkit.pipelines.scheduling_few_step import training_of
 
 # Named tensors with one row per sample. Only the family knows what they mean.
-Condition = dict[str, Tensor]
+type Condition = dict[str, Tensor]
 
 
 class Framing(NamedTuple):
@@ -31,14 +31,14 @@ class Framing(NamedTuple):
     width: int
 
     @classmethod
-    def whole(cls, resolution: int) -> "Framing":
+    def whole(cls, resolution: int) -> Framing:
         return cls(resolution, resolution, 0, 0, resolution, resolution)
 
 
 class TextEncoder:
     """Prompts to conditions, as the family's stock pipeline computes them."""
 
-    def __init__(self, family: "Family", device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype) -> None:
         self.family, self.device = family, device
         self.models = [family.source.load(name, dtype).to(device) for name in family.text_encoders]
 

@@ -4,6 +4,7 @@ import torch
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 from torch.nn import functional
+lazy from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
 
 from lcm_toolkit.errors import ToolkitError, first_line
 
@@ -27,8 +28,6 @@ class Lpips:
     """On VGG, with pictures enlarged as the consistency models' authors did."""
 
     def __init__(self, device: torch.device) -> None:
-        from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
-
         try:  # the metric around this network reads values back, which a CUDA graph cannot
             self.network = LearnedPerceptualImagePatchSimilarity("vgg").net
         except OSError as error:

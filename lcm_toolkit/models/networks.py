@@ -24,7 +24,7 @@ from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
 from lcm_toolkit.runtime.sharding import own_slice, shard
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
-Weights = dict[str, nn.Parameter]
+type Weights = dict[str, nn.Parameter]
 # The role, and checkpoint part, of the average that stands for the student.
 EXPORTED = "average"
 

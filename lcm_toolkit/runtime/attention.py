@@ -10,20 +10,18 @@ from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+lazy import xformers.ops
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.runtime.precision import synchronize
 
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+type Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def xformers_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Takes SDPA's layout (batch, heads, tokens, width); xformers puts tokens before heads."""
-    from xformers.ops import memory_efficient_attention
-
-    return memory_efficient_attention(*(x.transpose(1, 2) for x in (query, key, value))).transpose(
-        1, 2
-    )
+    inputs = (x.transpose(1, 2) for x in (query, key, value))
+    return xformers.ops.memory_efficient_attention(*inputs).transpose(1, 2)
 
 
 class _SwapKernel(TorchFunctionMode):

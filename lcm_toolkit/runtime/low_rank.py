@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+type Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class _AdaptedProduct(torch.autograd.Function):

@@ -70,6 +70,6 @@ def with_tangent(
     with dual_level(), _OwnRules(), warnings.catch_warnings():
         # torch loads its own rules with a call that it has deprecated.
         warnings.filterwarnings("ignore", ".*torch.jit.script")
-        value, change = unpack_dual(function(*map(make_dual, inputs, directions)))
+        value, change = unpack_dual(function(*map(make_dual, inputs, directions, strict=True)))
     assert change is not None
     return value, change

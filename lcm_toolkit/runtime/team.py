@@ -1,14 +1,11 @@
 """The processes that share one run."""
 
-from typing import TypeVar
-
 from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
 
 from lcm_toolkit.errors import ToolkitError
 
-T = TypeVar("T")
 SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
@@ -36,9 +33,9 @@ class Team:
         self.size: int = self.accelerator.num_processes
         self.leads = self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, by rank. All processes must call it."""
         return gather_object([value])
 
-    def leader_says(self, value: T) -> T:
+    def leader_says[T](self, value: T) -> T:
         return self.gather(value)[0]

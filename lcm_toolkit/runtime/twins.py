@@ -23,6 +23,8 @@ from lcm_toolkit.errors import first_line
 from lcm_toolkit.runtime.attention import Kernel
 from lcm_toolkit.runtime.low_rank import LowRankConv, LowRankLinear, low_rank
 from lcm_toolkit.runtime.rewrites import FoldedUpsample, FusedAttention, folded
+lazy from lcm_toolkit.runtime.fused_layers import fused
+lazy from lcm_toolkit.runtime.fused_ops import GatedGelu
 
 
 @cache
@@ -31,8 +33,6 @@ def can_fuse(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        from lcm_toolkit.runtime.fused_ops import GatedGelu
-
         with torch.cuda.device(device):
             GatedGelu.apply(torch.ones(1, 2, device=device))
     except Exception as error:  # its compilers and its driver share no error
@@ -75,7 +75,7 @@ class Streamliner:
         self.dtype, self.kernel, self.fuse, self.live = dtype, kernel, fuse, set(live)
         self._derived: dict[tuple[int, ...], tuple[Any, nn.Parameter]] = {}
 
-    def unfused(self) -> "Streamliner":
+    def unfused(self) -> Streamliner:
         """Its twins use torch's own kernels, which can be differentiated forwards."""
         plain = copy.copy(self)
         plain.kernel, plain.fuse = functional.scaled_dot_product_attention, False
@@ -95,8 +95,6 @@ class Streamliner:
         if isinstance(twin, Upsample2D):
             return self._folded(twin)
         if self.fuse:
-            from lcm_toolkit.runtime.fused_layers import fused
-
             return fused(twin)
         return twin
 

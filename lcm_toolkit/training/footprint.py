@@ -48,7 +48,7 @@ class Footprint:
         dtype: torch.dtype,
         processes: int,
         extras: Extras,
-    ) -> "Footprint":
+    ) -> Footprint:
         frozen = family.skeleton.num_parameters()
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
         export = 4 * (trained if family.loads_lora_files else frozen)

@@ -20,7 +20,7 @@ UPDATE_RMS = 0.2
 def orthogonalised(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
-    matrices = torch.nn.functional.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
+    matrices = torch.nn.functional.normalize(matrices, dim=(1, 2))
     for _ in range(ITERATIONS):
         gram = matrices @ matrices.mT
         terms = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)

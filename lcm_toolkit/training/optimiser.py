@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from bitsandbytes.optim import AdamW8bit
 
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
@@ -111,8 +112,6 @@ class EightBitOptimiser(Optimiser):
     """bitsandbytes' AdamW: a quarter of the state, at the price of waiting for the device."""
 
     def _create(self, groups: list[dict[str, Any]], weight_decay: float) -> Any:
-        from bitsandbytes.optim import AdamW8bit
-
         for weight in self.slices.values():  # as its first step would; a resumed run must match
             weight.data = weight.data.contiguous()
         return AdamW8bit(groups, weight_decay=weight_decay)

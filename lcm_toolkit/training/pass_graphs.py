@@ -13,8 +13,8 @@ from lcm_toolkit.methods.base import Turn
 from lcm_toolkit.models.families import Condition
 from lcm_toolkit.runtime.graphs import capturing
 
-Figures = dict[str, Tensor]
-Pass = Callable[[Tensor, Condition, Draws, Turn], Figures]
+type Figures = dict[str, Tensor]
+type Pass = Callable[[Tensor, Condition, Draws, Turn], Figures]
 GRAPHED_DEVICES, MAX_GRAPHS = ("cuda",), 64
 
 

@@ -50,10 +50,10 @@ class RunRecord:
         chosen, values = ADJUSTABLE | set(self.given), brought_up_to_date(self.settings)
         return {name: value for name, value in values.items() if name not in chosen}
 
-    def has_budget_of(self, other: "RunRecord") -> bool:
+    def has_budget_of(self, other: RunRecord) -> bool:
         return all(self.settings[k] == other.settings[k] for k in ("max_steps", "max_minutes"))
 
-    def check_continued_by(self, new: "RunRecord") -> None:
+    def check_continued_by(self, new: RunRecord) -> None:
         changed = [
             f"{flag(name)} was {self.settings[name]}"
             for name in sorted(
