@@ -59,6 +59,16 @@ VERBS = {
 }
 
 
+# One might expect a second of these to add to the first.
+SINGLE_INPUTS = ("data", "init", "prompts", "real")
+
+
+class Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        if vars(namespace).setdefault(self.dest, value) != value:
+            parser.error(f"give {option} once: it takes one value, and a second would replace it")
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
@@ -79,6 +89,8 @@ class Parser(argparse.ArgumentParser):
                 options |= {"nargs": "+", "action": "extend"}
             elif typing.get_origin(field.annotation) is typing.Literal:
                 options["metavar"] = "|".join(typing.get_args(field.annotation))
+            elif name in SINGLE_INPUTS:
+                options["action"] = Once
             self.add_argument(name if name == positional else flag(name), **options)
 
 

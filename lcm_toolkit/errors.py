@@ -5,6 +5,10 @@ class ToolkitError(Exception):
     """A problem the user can fix. The command line prints it as a sentence, with no traceback."""
 
 
+class WriteError(ToolkitError):
+    """A file could not be written. Its cause is the system's error."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A run stopped by a signal, after saving its work."""
 

@@ -5,6 +5,7 @@ Nothing here imports torch, so that `--help` and a mistyped flag answer at once.
 
 import difflib
 import os
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,11 +17,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from lcm_toolkit.errors import ToolkitError
@@ -52,7 +50,22 @@ Several = BeforeValidator(_as_list)
 Location = Annotated[str, BeforeValidator(_anchored), Field(min_length=1)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+# Every number has a limit, far above any real use, so that a slip is refused at once.
+Count = Annotated[int, Field(ge=1, le=10**9)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
+Positive = Annotated[float, Field(gt=0, le=10**6)]
+NonNegative = Annotated[float, Field(ge=0, le=10**6)]
+BatchSize = Annotated[int, Field(ge=1, le=65_536)]
+Side = Annotated[int, Field(ge=1, le=8192)]
+Locations = Annotated[list[Location], Several]
 Scale = Annotated[float, Field(ge=1, le=100)]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "so large"
+    text = str(value) if isinstance(value, str | Path) else reprlib.repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def flag(name: str) -> str:
@@ -80,7 +93,7 @@ class Settings(BaseModel):
             if fault["type"] == "extra_forbidden":
                 raise ToolkitError(cls.unknown(name)) from None
             raise ToolkitError(
-                f"{flag(name)} cannot be {fault['input']}: {reason[0].lower()}{reason[1:]}."
+                f"{flag(name)} cannot be {_shown(fault['input'])}: {reason[0].lower()}{reason[1:]}."
             ) from None
 
     @classmethod
@@ -93,9 +106,15 @@ class Settings(BaseModel):
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """Read a YAML file of settings, spelled with underscores or dashes."""
+    text, depth = read_text(Path(path).expanduser()), 0
     try:
-        values = yaml.safe_load(read_text(Path(path).expanduser())) or {}
-    except yaml.YAMLError as error:
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > 2:
+                raise ToolkitError(f"{path} is nested over 2 deep; a setting is a value or a list.")
+        values = yaml.safe_load(text) or {}
+    except (yaml.YAMLError, ValueError) as error:
         raise ToolkitError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
     if not isinstance(values, dict):
         raise ToolkitError(f"{path} must hold `name: value` lines.")
@@ -111,10 +130,10 @@ class TeacherSettings(Settings):
     """Configs and tokenizers for a single-file teacher. Default: its family's, from the Hub."""
     vae: Location | None = None
     """A VAE to use instead of the teacher's: Hub id, folder or .safetensors file."""
-    style_lora: Location | None = None
-    """A LoRA to merge into the teacher first."""
-    style_weight: float = 1.0
-    """Strength of that LoRA."""
+    style_lora: Locations = []
+    """LoRAs to merge into the teacher first."""
+    style_weight: Annotated[list[Annotated[float, Field(ge=-100, le=100)]], Several] = Field([1.0])
+    """The strength of each."""
     negative_prompt: str = ""
     """Distil the teacher as guided away from this text."""
     prediction_type: Literal["epsilon", "v_prediction"] | None = None
@@ -122,11 +141,18 @@ class TeacherSettings(Settings):
     zero_snr: bool | None = None
     """Override whether its schedule ends at zero signal."""
 
-    def portable(self) -> dict[str, Any]:
-        """The teacher's settings, less paths that mean something only on this machine."""
-        values = self.model_dump(include=set(TeacherSettings.model_fields), exclude_defaults=True)
-        located = ("teacher", "teacher_config", "vae", "style_lora")
-        return {k: v for k, v in values.items() if not (k in located and Path(v).is_absolute())}
+    @model_validator(mode="after")
+    def _check_styles(self) -> Self:
+        styles, weights = len(self.style_lora), len(self.style_weight)
+        if styles and styles != weights and self.style_weight != [1.0]:
+            raise ValueError(
+                f"Give one --style-weight for each --style-lora, not {weights} for {styles}."
+            )
+        return self
+
+    @property
+    def style_weights(self) -> list[float]:
+        return (self.style_weight * len(self.style_lora))[: len(self.style_lora)]
 
 
 class TrainSettings(TeacherSettings):
@@ -138,37 +164,37 @@ class TrainSettings(TeacherSettings):
     """Folder for the student and the run's files. Repeating the command resumes it."""
     init: Location | None = None
     """A student or LoRA of this teacher to start from: Hub id, folder or LoRA file."""
-    max_steps: PositiveInt | None = None
+    max_steps: Count | None = None
     """Optimiser steps. Default: by model size, unless --max-minutes is given."""
-    max_minutes: PositiveFloat | None = None
+    max_minutes: Positive | None = None
     """Time for drawing, encoding and training. Loading and the export come on top."""
-    batch_size: PositiveInt = BY_MODEL
+    batch_size: BatchSize = BY_MODEL
     """Samples per step, over all devices and accumulation."""
-    learning_rate: PositiveFloat = BY_MODEL
+    learning_rate: Positive = BY_MODEL
     """Peak learning rate."""
-    resolution: PositiveInt = BY_MODEL
+    resolution: Side = BY_MODEL
     """Side of the training images in pixels."""
     guidance: Annotated[list[Scale], Several, Field(min_length=1, max_length=2)] = BY_MODEL
     """The teacher's guidance_scale to distil: one value, or a range for a full student."""
-    lora_rank: NonNegativeInt = BY_MODEL
+    lora_rank: Annotated[int, Field(ge=0, le=4096)] = BY_MODEL
     """Rank of the adapters; 0 trains all weights."""
-    lora_alpha: PositiveFloat = BY_MODEL
+    lora_alpha: Positive = BY_MODEL
     """The adapters' update is scaled by alpha / rank. Unset, it equals the rank."""
     seed: Seed = 0
     """Seed of all randomness."""
     learning_rate_decay: Literal["constant", "linear"] = BY_MODEL
     """Keep the rate, or lower it to zero over the run."""
-    warmup_steps: NonNegativeInt = BY_MODEL
+    warmup_steps: CountOrZero = BY_MODEL
     """Steps over which the rate rises from zero."""
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
-    max_grad_norm: PositiveFloat = 1.0
+    max_grad_norm: Positive = 1.0
     """Gradients are clipped to this norm."""
     optimizer: Literal["adamw", "adamw-8bit", "muon"] = BY_MODEL
     """adamw, unless auto picks muon, which is for LoRAs. The 8-bit one needs the 8bit extra."""
     aspect_buckets: bool = True
     """Keep images near their shape, instead of cropping them square."""
-    max_samples: PositiveInt | None = None
+    max_samples: Count | None = None
     """Most images to encode, or the number to draw. Default: what the run will use."""
     draw_steps: Annotated[int, Field(ge=1, le=250)] = BY_MODEL
     """DPM-Solver++ steps for each image that the teacher draws."""
@@ -178,7 +204,7 @@ class TrainSettings(TeacherSettings):
         Annotated[Literal["no", "fp16", "bf16"], BeforeValidator(_no_as_text)] | None
     ) = None
     """Default: accelerate's fp16 or bf16 if set, else bf16 where it is the faster."""
-    device_batch_size: PositiveInt | None = None
+    device_batch_size: BatchSize | None = None
     """Samples per forward pass. Default: as many as fit."""
     gradient_checkpointing: bool | None = None
     """Trade time for memory. Default: only if one sample would not fit otherwise."""
@@ -186,11 +212,11 @@ class TrainSettings(TeacherSettings):
     """Shard a full student and its optimiser over the processes (FSDP2)."""
     attention: Literal["auto", "sdpa", "xformers"] = "auto"
     """Attention kernel; auto takes the faster one on CUDA."""
-    checkpoint_every: PositiveInt | None = None
+    checkpoint_every: Count | None = None
     """Steps between checkpoints. Default: each minute, or less often if saving is slow."""
-    keep_checkpoints: PositiveInt = 2
+    keep_checkpoints: Count = 2
     """Recent checkpoints to keep, besides the best one."""
-    validate_every: NonNegativeInt | None = None
+    validate_every: CountOrZero | None = None
     """Steps between validations; 0 turns them off. Default: within 10% of the run."""
     report_to: Annotated[list[str], Several] = []
     """accelerate trackers to log to, such as tensorboard or wandb."""
@@ -213,28 +239,41 @@ class TrainSettings(TeacherSettings):
         return warmup * (1 - step / total_steps if self.learning_rate_decay == "linear" else 1.0)
 
 
-class GenerateSettings(Settings):
+class FindsTeacher(Settings):
+    """For a student whose teacher had local parts, if those cannot be found."""
+
+    vae: Location | None = None
+    """The --vae that it was trained with. Default: the one that it names."""
+    style_lora: Locations = []
+    """The --style-lora that it was trained with. Default: those that it names."""
+
+    def teacher_parts(self, teacher: str | None) -> dict[str, Any]:
+        given = {"teacher": teacher, "vae": self.vae, "style_lora": self.style_lora}
+        return {name: value for name, value in given.items() if value}
+
+
+class GenerateSettings(FindsTeacher):
     model: Location
     """Hub id, folder or LoRA file of the student."""
     prompt: Annotated[list[str], Several] = []
     """One or more prompts."""
     output: UserPath
     """Folder for the pictures. Existing ones are kept."""
-    steps: PositiveInt | None = None
+    steps: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Sampling steps. Default: the student's own."""
     seed: Seed = 0
     """Seed of each prompt's first picture; further pictures count up from it."""
-    count: PositiveInt = 1
+    count: Annotated[int, Field(ge=1, le=100_000)] = 1
     """Pictures per prompt."""
-    guidance: NonNegativeFloat | None = None
+    guidance: NonNegative | None = None
     """guidance_scale, for a student that has a guidance input."""
-    resolution: PositiveInt | None = None
+    resolution: Side | None = None
     """Side in pixels. Default: what the student was trained on."""
     base: Location | None = None
     """Base model for a LoRA. Default: the one that it names."""
 
 
-class EvaluateSettings(Settings):
+class EvaluateSettings(FindsTeacher):
     model: Location
     """Hub id, folder or LoRA file of the student."""
     output: UserPath
@@ -245,7 +284,7 @@ class EvaluateSettings(Settings):
     """Text file with one prompt per line. Default: our prompts."""
     samples: Annotated[int, Field(ge=8, le=50_000)] = 400
     """Pictures per row of the comparison."""
-    compare: Annotated[list[Location], Several] = []
+    compare: Locations = []
     """Other students of the same teacher, such as a published LCM-LoRA."""
     real: UserPath | None = None
     """Folder of real images to measure against, instead of the teacher's samples or the data."""
@@ -263,21 +302,23 @@ class EvaluateSettings(Settings):
     """Where the teacher's features are kept. Default: beside the Hugging Face cache."""
 
 
-class ExportSettings(Settings):
+class ExportSettings(FindsTeacher):
     run: UserPath
     """The --output folder of a training run, finished or not."""
     format: Literal["diffusers", "lora", "single-file"]
     """A pipeline or one checkpoint file, with any LoRA merged in; or the LoRA alone."""
     output: UserPath
     """A new or empty folder; for a LoRA or single-file, a new .safetensors file."""
+    teacher: Location | None = None
+    """Where the run's teacher is now, if it cannot be found."""
     guidance: Scale | None = None
     """The guidance_scale to bake into a single file. Default: the student's usual one."""
-    checkpoint: Literal["last", "best"] | NonNegativeInt | None = None
+    checkpoint: Literal["last", "best"] | CountOrZero | None = None
     """last, best, or a step number. Default: the last, or the best if the last has collapsed."""
 
 
 class DemoSettings(Settings):
     output: UserPath = Field(Path("lcm-demo"), validate_default=True)
     """Folder for the student, the comparison and the report."""
-    max_minutes: PositiveFloat = 2.5
+    max_minutes: Positive = 2.5
     """Time for distilling."""

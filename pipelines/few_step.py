@@ -1,35 +1,48 @@
 """What turns a stock diffusers pipeline into one that is right for a few-step student."""
 
+import copy
 import inspect
 import json
 import shutil
+import threading
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline, LCMScheduler
+from diffusers import DiffusionPipeline, LCMScheduler, SchedulerMixin
+from diffusers.models.embeddings import get_timestep_embedding
+from torch import Tensor, nn
 
-from .scheduling_few_step import FewStepScheduler, training_of
+from .scheduling_few_step import FewStepScheduler, follows_path, start_part_way, training_of
 
 call_signature = cache(inspect.signature)
 SHARED_CODE = ("few_step.py", "scheduling_few_step.py")
+_LOCKS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def exclusive(pipeline: Any) -> Iterator[None]:
+    """Lock a pipeline's models and scheduler, which other pipelines may share."""
+    parts = [x for x in list(vars(pipeline).values()) if isinstance(x, nn.Module | SchedulerMixin)]
+    with ExitStack() as locks:
+        for part in sorted(parts, key=id):  # one order for all, so that none deadlocks
+            locks.enter_context(_LOCKS.setdefault(part, threading.RLock()))
+        yield
 
 
 def stock_class(pipeline_class: type) -> Any:
     return next(cls for cls in pipeline_class.__mro__ if cls.__module__.startswith("diffusers."))
 
 
-def _argument_names(pipeline_class: type) -> list[str]:
-    return list(call_signature(stock_class(pipeline_class).__call__).parameters)[1:]
-
-
-def by_keyword(pipeline_class: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = _argument_names(pipeline_class)[: len(args)]
-    return dict(**dict(zip(names, args, strict=True)), **kwargs)
+def _argument_names(call: Callable) -> list[str]:
+    parameters = call_signature(call).parameters.values()
+    return [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD][1:]
 
 
 def raise_if_non_finite(stage: str, finite: bool) -> None:
@@ -39,38 +52,36 @@ def raise_if_non_finite(stage: str, finite: bool) -> None:
         )
 
 
-def follows_path(scheduler: Any) -> bool:
-    """By name, since diffusers loads a repository's own copy of the class."""
-    return type(scheduler).__name__ == "FlowMapScheduler"
-
-
 @contextmanager
 def student_call(pipeline: Any) -> Iterator[None]:
-    """Tell a flow map where its jumps end. Raise where diffusers would return a black image."""
-    vae = getattr(pipeline, "vae", None)
+    """Feed the inputs that the stock loop omits. Raise where it would return a black image."""
+    vae, scheduler = getattr(pipeline, "vae", None), pipeline.scheduler
     stages = {
-        "text encoder": getattr(pipeline, "text_encoder", None),
-        "second text encoder": getattr(pipeline, "text_encoder_2", None),
         "VAE encoder": getattr(vae, "encoder", None),
         "U-Net": pipeline.unet,
         "VAE decoder": getattr(vae, "decoder", None),
     }
 
-    def check(stage: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def check(stage: str, module: nn.Module, inputs: Any, output: Any) -> None:
         result = output if torch.is_tensor(output) else output[0]
         raise_if_non_finite(stage, bool(result.isfinite().all()))
 
-    def with_jump(unet: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        features = pipeline.scheduler.timestep_cond(args[1])
-        return (
-            None if features is None else (args, kwargs | {"timestep_cond": features.to(args[0])})
-        )
+    def complete(unet: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        pooled = (kwargs.get("added_cond_kwargs") or {}).get("text_embeds")
+        for text in filter(torch.is_tensor, (kwargs.get("encoder_hidden_states"), pooled)):
+            raise_if_non_finite("text encoder", bool(text.isfinite().all()))
+        features = None
+        if follows_path(scheduler):
+            features = scheduler.timestep_cond(args[1])
+        elif (scale := getattr(pipeline, "_embedded_guidance", None)) is not None:
+            w = torch.full((len(args[0]),), 1000 * (scale - 1))
+            features = get_timestep_embedding(w, unet.config.time_cond_proj_dim)
+        return args, kwargs if features is None else kwargs | {
+            "timestep_cond": features.to(args[0])
+        }
 
     with ExitStack() as hooks:
-        if follows_path(pipeline.scheduler):
-            hooks.enter_context(
-                pipeline.unet.register_forward_pre_hook(with_jump, with_kwargs=True)
-            )
+        hooks.enter_context(pipeline.unet.register_forward_pre_hook(complete, with_kwargs=True))
         for stage, module in stages.items():
             if module is not None:
                 hooks.enter_context(module.register_forward_hook(partial(check, stage)))
@@ -90,10 +101,10 @@ def save_with_code(pipeline: Any, save_directory: str | Path, **options: Any) ->
     """Name the custom classes and add their code: stock ones would draw wrong pictures."""
     if options.get("push_to_hub"):
         raise ValueError("Save this pipeline to a folder, and upload that.")
-    folder = Path(save_directory)
+    folder, code_class = Path(save_directory), getattr(pipeline, "code_class", type(pipeline))
     DiffusionPipeline.save_pretrained(pipeline, folder, **options)
     index = json.loads((folder / "model_index.json").read_text(encoding="utf-8"))
-    index["_class_name"] = ["pipeline", type(pipeline).__name__]
+    index["_class_name"] = ["pipeline", code_class.__name__]
     for name in ("unet", "scheduler"):
         kind = type(getattr(pipeline, name))
         if not kind.__module__.startswith("diffusers."):
@@ -102,51 +113,112 @@ def save_with_code(pipeline: Any, save_directory: str | Path, **options: Any) ->
             index[name] = [code.stem, kind.__name__]
     index.pop("_name_or_path", None)
     (folder / "model_index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
-    copy_code(type(pipeline), folder)
+    copy_code(code_class, folder)
 
 
-class FewStepMixin:
-    """Defaults to the student's own steps, size and guidance. List it before the stock class."""
+def _is_lora_layer(module: Any) -> bool:
+    return hasattr(module, "lora_A")
 
-    takes_size: ClassVar[bool] = True
+
+def _merged(module: Any) -> Any:
+    """A copy with the active LoRAs merged in. It shares the weights that they leave alone."""
+    if _is_lora_layer(module):
+        layer = copy.deepcopy(module).cpu()
+        if layer.disable_adapters and layer.merged:
+            layer.unmerge()
+        elif not (layer.disable_adapters or layer.merged):
+            layer.merge()
+        return layer.get_base_layer()
+    plain = copy.copy(module)
+    plain._modules = {k: x if x is None else _merged(x) for k, x in module._modules.items()}
+    vars(plain).pop("peft_config", None)
+    vars(plain).pop("_hf_peft_config_loaded", None)
+    return plain
+
+
+class PipelineMixin:
+    """Lets threads share a stock pipeline, and mends its `clip_skip`. List it first."""
+
+    text_encoder: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__  # type: ignore[misc]
+        if len(args) <= len(names := _argument_names(call.__func__)):
+            args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
+        with exclusive(self):
+            return self.run_stock(partial(call, *args), self.stock_arguments(**kwargs))
+
+    def stock_arguments(self, **arguments: Any) -> dict[str, Any]:
+        return arguments
+
+    def run_stock(self, call: Callable, arguments: dict[str, Any]) -> Any:
+        return call(**arguments)
+
+    def encode_prompt(self, *args: Any, **kwargs: Any) -> Any:
+        with exclusive(self), ExitStack() as undo:
+            # diffusers looks for the last norm under `text_model`, which transformers 5 removed.
+            if norm := getattr(self.text_encoder, "final_layer_norm", None):
+                attributes = vars(self.text_encoder)
+                if "text_model" not in attributes:
+                    attributes["text_model"] = SimpleNamespace(final_layer_norm=norm)
+                    undo.callback(attributes.pop, "text_model")
+            return super().encode_prompt(*args, **kwargs)  # type: ignore[misc]
+
+
+class FewStepMixin(PipelineMixin):
+    """Defaults to the student's own steps, size and guidance. List it before the stock class.
+
+    A call takes the stock pipeline's arguments, and `true_cfg_scale`. A student's guidance is
+    already in its weights: `guidance_scale` steers one that has a guidance input and is otherwise
+    ignored. `true_cfg_scale` above 1 adds classifier-free guidance on top of a LoRA, which is what
+    makes a negative prompt count.
+    """
+
     scheduler: Any
     unet: Any
     config: Any
     components: dict[str, Any]
 
     def register_modules(self, **modules: Any) -> None:
-        if modules.get("scheduler") is not None and not follows_path(modules["scheduler"]):
+        if modules.get("scheduler") is not None:
             modules["scheduler"] = FewStepScheduler.replacing(
                 modules["scheduler"], on_latents="vae" in modules
             )
         super().register_modules(**modules)  # type: ignore[misc]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the stock pipeline's arguments, and `true_cfg_scale`.
-
-        A student's guidance is already in its weights. `guidance_scale` steers a student that has
-        a guidance input and is otherwise ignored; `true_cfg_scale` above 1 adds classifier-free
-        guidance on top of a LoRA, which is what makes a negative prompt count.
-        """
-        arguments = self.student_arguments(**by_keyword(type(self), args, kwargs))
+    def run_stock(self, call: Callable, arguments: dict[str, Any]) -> Any:
         with student_call(self):
-            return super().__call__(**arguments)  # type: ignore[misc]
+            return call(**arguments)
 
-    def student_arguments(self, **arguments: Any) -> dict[str, Any]:
+    def stock_arguments(self, **arguments: Any) -> dict[str, Any]:
         """The arguments with which the stock pipeline runs this student correctly."""
-        training = training_of(self.scheduler)
+        training, names = (
+            training_of(self.scheduler),
+            _argument_names(stock_class(type(self)).__call__),
+        )
         defaults = {"num_inference_steps": training["steps"]}
-        if self.takes_size and not (arguments.get("height") or arguments.get("width")):
+        has_size = "image" in names or arguments.get("height") or arguments.get("width")
+        if "height" in names and not has_size:
             defaults |= dict.fromkeys(("height", "width"), training.get("resolution"))
-        if "guidance_scale" in _argument_names(type(self)):
-            arguments["guidance_scale"] = self._guidance_to_use(
+        arguments |= {k: v for k, v in defaults.items() if arguments.get(k) is None}
+        self._has_own_schedule = any(
+            arguments.get(name) is not None for name in ("timesteps", "sigmas", "denoising_start")
+        )
+        most = self.scheduler.config.get("original_inference_steps", 1000)
+        if not (self._has_own_schedule or 1 <= arguments["num_inference_steps"] <= most):
+            raise ValueError(f"num_inference_steps must be 1 to {most} for this student.")
+        if "guidance_scale" in names:
+            scale = self._guidance_to_use(
                 arguments.get("guidance_scale"), arguments.pop("true_cfg_scale", 1.0)
             )
-            if arguments.get("negative_prompt") and (
-                self.unet.config.time_cond_proj_dim or arguments["guidance_scale"] <= 1
-            ):
+            has_input = self.unet.config.time_cond_proj_dim is not None
+            if arguments.get("negative_prompt") and (has_input or scale <= 1):
                 _warn("negative_prompt has no effect without true_cfg_scale above 1.")
-        return arguments | {k: v for k, v in defaults.items() if arguments.get(k) is None}
+            # Some stock pipelines know nothing of a guidance input, and would guide again.
+            is_omitted = has_input and not hasattr(self, "get_guidance_scale_embedding")
+            self._embedded_guidance = scale if is_omitted else None
+            arguments["guidance_scale"] = 1.0 if is_omitted else scale
+        return arguments
 
     def _guidance_to_use(self, requested: float | None, true_cfg_scale: float) -> float:
         if self.unet.config.time_cond_proj_dim is None:
@@ -167,28 +239,50 @@ class FewStepMixin:
             _warn(f"This student knows guidance_scale {low} to {high}; using {nearest}.")
         return nearest
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Save under stock class names, so that diffusers opens the folder with no custom code."""
-        if follows_path(self.scheduler):
-            save_with_code(self, *args, **kwargs)
-            return
-        stock = stock_class(type(self))
-        options = {k: v for k, v in self.config.items() if k in stock._get_signature_keys(stock)[1]}
-        parts = self.components
-        if isinstance(self.scheduler, FewStepScheduler):
-            parts = parts | {"scheduler": LCMScheduler.from_config(self.scheduler.config)}
-        stock(**parts, **options).save_pretrained(*args, **kwargs)
-
-
-class FewStepImageToImageMixin(FewStepMixin):
-    takes_size = False
-
     def get_timesteps(
-        self, num_inference_steps: int, strength: float, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Run at least one step: diffusers rounds steps * strength down, even to none."""
-        strength = max(strength, 1.001 / num_inference_steps)
-        return super().get_timesteps(num_inference_steps, strength, *args, **kwargs)  # type: ignore[misc]
+        self, num_inference_steps: int, strength: float, device: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, int]:
+        """`strength` sets the starting noise, where stock pipelines drop whole steps."""
+        scheduler = self.scheduler
+        if not self._has_own_schedule and start_part_way(
+            scheduler, num_inference_steps, strength, device
+        ):
+            return scheduler.timesteps, len(scheduler.timesteps)
+        strength = max(strength, 1.001 / num_inference_steps)  # or no step might run
+        return super().get_timesteps(num_inference_steps, strength, device, *args, **kwargs)  # type: ignore[misc]
+
+    def load_lora_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Add a LoRA to the active ones, where diffusers would switch the student off."""
+        with exclusive(self):
+            before = {layer: list(layer.active_adapters) for layer in self._lora_layers()}
+            super().load_lora_weights(*args, **kwargs)  # type: ignore[misc]
+            earlier = [name for names in before.values() for name in names]
+            for layer in self._lora_layers():
+                names = dict.fromkeys([*before.get(layer, earlier), *layer.active_adapters])
+                layer.set_adapter(list(names), inference_mode=True)
+
+    def _lora_layers(self) -> list[Any]:
+        models = (x for x in self.components.values() if isinstance(x, nn.Module))
+        return [layer for model in models for layer in model.modules() if _is_lora_layer(layer)]
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """Save with LoRAs merged in, and under stock class names wherever those draw the same."""
+        with exclusive(self):
+            parts = {
+                name: _merged(part) if isinstance(part, nn.Module) else part
+                for name, part in self.components.items()
+            }
+            if follows_path(self.scheduler):
+                merged = copy.copy(self)
+                vars(merged).update(parts)
+                save_with_code(merged, *args, **kwargs)
+                return
+            stock = stock_class(type(self))
+            names = stock._get_signature_keys(stock)[1]
+            options = {name: value for name, value in self.config.items() if name in names}
+            if isinstance(self.scheduler, FewStepScheduler):
+                parts["scheduler"] = LCMScheduler.from_config(self.scheduler.config)
+            stock(**parts, **options).save_pretrained(*args, **kwargs)
 
 
 def _warn(message: str) -> None:

@@ -9,7 +9,7 @@ from diffusers.image_processor import VaeImageProcessor
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from .few_step import save_with_code, student_call
+from .few_step import exclusive, save_with_code, student_call
 from .scheduling_few_step import training_of
 
 
@@ -69,8 +69,8 @@ class FewStepPipeline(DiffusionPipeline):
         shape = (len(labels), config.in_channels, config.sample_size, config.sample_size)
         sample = randn_tensor(shape, generator, device) * self.scheduler.init_noise_sigma
         steps = training["steps"] if num_inference_steps is None else num_inference_steps
-        self.scheduler.set_timesteps(steps, device)
-        with student_call(self):
+        with exclusive(self), student_call(self):
+            self.scheduler.set_timesteps(steps, device)
             for timestep in self.progress_bar(self.scheduler.timesteps):
                 output = self._output(sample, timestep, labels, scale)
                 sample = self.scheduler.step(output, timestep, sample, generator).prev_sample
@@ -91,6 +91,7 @@ class FewStepPipeline(DiffusionPipeline):
         config = self.vae.config
         centre = latents.new_tensor(config.latents_mean or [0.0]).view(-1, 1, 1)
         spread = latents.new_tensor(config.latents_std or [1.0]).view(-1, 1, 1)
+        centre = centre + training_of(self.scheduler).get("latent_shift", 0)
         latents = latents * spread / config.scaling_factor + centre
         return self.vae.decode(latents.to(self.vae.dtype)).sample
 

@@ -10,5 +10,3 @@ from .scheduling_few_step import FewStepScheduler  # noqa: F401 (diffusers copie
 # refuses a module with two.
 class FewStepPipeline(FewStepMixin, diffusers.DDPMPipeline):
     """`diffusers.DDPMPipeline` with the student's scheduler and defaults."""
-
-    takes_size = False

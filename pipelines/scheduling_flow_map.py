@@ -24,7 +24,7 @@ JUMP_FEATURES, JUMP_SCALE = 256, 10.0
 
 
 def per_image(images: Tensor, *values: Tensor) -> list[Tensor]:
-    return [value.reshape(-1, 1, 1, 1).to(images.dtype) for value in values]
+    return [value.reshape(-1, 1, 1, 1).to(images.dtype).to(images.device) for value in values]
 
 
 def split_output(prediction_type: str, output: Tensor, z: Tensor, a: Tensor, b: Tensor) -> Pair:
@@ -234,10 +234,10 @@ class FlowMapScheduler(SchedulerMixin, ConfigMixin):
         low, high = self.positions
         return self.path.time_at(low + share * (high - low))
 
-    def visits(self, steps: int) -> Tensor:
+    def visits(self, steps: int, strength: float = 1.0) -> Tensor:
         """Each step's time, and then 0. Two steps with restarts are near the papers' best."""
         shares = torch.arange(steps, 0, -1, dtype=torch.float64) / steps
-        times = self.time_within(shares.sqrt() if self.config.restarts else shares)
+        times = self.time_within(strength * (shares.sqrt() if self.config.restarts else shares))
         return torch.cat([times, times.new_zeros(1)])
 
     def jump_features(self, t: Tensor, end: Tensor) -> Tensor:
@@ -252,15 +252,17 @@ class FlowMapScheduler(SchedulerMixin, ConfigMixin):
             clean = clean.clamp(-limit, limit)
         return self.path.mix(clean, noise if fresh is None else fresh, t)
 
-    def set_timesteps(self, num_inference_steps: int, device: Any = None) -> None:
+    def set_timesteps(
+        self, num_inference_steps: int, device: Any = None, strength: float = 1.0
+    ) -> None:
         if not 1 <= num_inference_steps <= 1000:
             raise ValueError(f"num_inference_steps must be 1 to 1000, not {num_inference_steps}.")
-        times = self.visits(num_inference_steps)
-        self.timesteps = self.network.timestep(times[:-1]).to(device, torch.float32)
-        self._times = times.to(device)
+        # Times stay on the CPU, since not every device has fp64.
+        self._times = self.visits(num_inference_steps, strength)
+        self.timesteps = self.network.timestep(self._times[:-1]).float().to(device)
 
     def _span(self, timestep: Tensor) -> Pair:
-        index = (self.timesteps - timestep.reshape(-1, 1)).abs().argmin(1)
+        index = (self.timesteps - timestep.reshape(-1, 1)).abs().argmin(1).cpu()
         return self._times[index], self._times[index + 1]
 
     def timestep_cond(self, timestep: Tensor) -> Tensor | None:

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -28,6 +29,10 @@ hypothesis.settings.load_profile("seeded")
 diffusers.utils.logging.disable_progress_bar()
 transformers.utils.logging.disable_progress_bar()
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run collects garbage, and the libraries' objects would make that slow
 
 
 def pytest_unconfigure():

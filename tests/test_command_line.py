@@ -149,7 +149,8 @@ def test_impossible_requests_end_in_one_sentence(
     if "xformers" in extra and torch.cuda.is_available():
         pytest.skip("xformers may run on this machine")
     places = {"empty": tmp_path, "pixel": teachers["pixel"], "student": students("lcm", "sd")}
-    arguments = [*flags(quick(tmp_path / "run")), *extra.format(**places).split()]
+    settings = quick(tmp_path / "run", **{"data": None} if "--data" in extra else {})
+    arguments = [*flags(settings), *extra.format(**places).split()]
     assert message in refusal("train", method, *arguments)
     assert not (tmp_path / "run" / "run.json").exists()
 

@@ -6,7 +6,6 @@ With TEST_CUDA=1 these run on the GPU, and so cover its graphs.
 import warnings
 from types import SimpleNamespace
 
-import accelerate
 import pytest
 import torch
 from diffusers import (
@@ -277,6 +276,3 @@ def test_requests_that_cannot_work_say_why(students):
         optimize(load(students("lcm", "pixel")))
     with pytest.raises(ValueError, match="divisible by 8"):
         optimize(pipe)(PROMPT, height=12, width=12)
-    accelerate.cpu_offload(pipe.text_encoder, "cpu")
-    with pytest.raises(ToolkitError, match="offloaded"):
-        optimize(pipe)(PROMPT)

@@ -16,7 +16,6 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from diffusers.utils import convert_state_dict_to_kohya
 from lcm_toolkit.pipelines.scheduling_few_step import FewStepScheduler
 from peft import get_peft_model_state_dict
-from PIL import Image
 from safetensors.torch import save_file
 from support import assert_same_picture, picture, seeded
 from transformers import CLIPConfig, CLIPImageProcessor
@@ -74,20 +73,6 @@ def test_diffusers_conventions_hold(students):
 def test_the_trained_resolution_is_the_default(quick, tmp_path):
     student = train("lcm-lora", **quick(tmp_path, resolution=24))
     assert load(student)(PROMPT).images[0].size == (24, 24)
-
-
-@pytest.mark.parametrize("family", ["sd", "sdxl"])
-@pytest.mark.parametrize(("strength", "visited"), [(0.1, [259]), (0.5, [499, 259])])
-def test_image_to_image_runs_at_least_one_step(students, family, strength, visited):
-    pipe, seen = load(students("lcm-lora", family), task="image-to-image"), []
-    start = Image.new("RGB", (16, 16), "red")
-    pipe(
-        PROMPT,
-        image=start,
-        strength=strength,
-        callback_on_step_end=lambda p, i, t, k: seen.append(int(t)) or k,
-    )
-    assert seen == visited
 
 
 def test_the_scheduler_keeps_a_schedule_that_was_left_at_its_defaults():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
@@ -33,8 +33,12 @@ class Cache:
         return self.folder / key[:2] / f"{key}.safetensors"
 
     def __contains__(self, key: str) -> bool:
-        path = self._path(key)
-        return path.exists() and path.stat().st_size > 0  # a power cut can leave it empty
+        """Not if its file is cut short, as a power cut or a bad copy can leave it."""
+        try:
+            with safe_open(self._path(key), "pt", backend="pread"):
+                return True
+        except OSError, SafetensorError:
+            return False
 
     def size_of(self, keys: Iterable[str]) -> int:
         return sum(self._path(key).stat().st_size for key in keys)

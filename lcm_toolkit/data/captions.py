@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +18,7 @@ from lcm_toolkit.data.examples import (
     numbered_lines,
 )
 from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.files import Readable, read_text
+from lcm_toolkit.files import Readable, parse_json, read_text
 
 IMAGE_SUFFIXES = {
     ".png",
@@ -100,10 +99,7 @@ def _read_metadata(file: Readable, suffix: str, inside: str) -> dict[str, tuple[
 
 def _jsonl_rows(file: Readable) -> Iterator[tuple[str, Any]]:
     for where, line in numbered_lines(file):
-        try:
-            yield where, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ToolkitError(f"{where} is not valid JSON: {error.msg}.") from error
+        yield where, parse_json(line, where)
 
 
 def _csv_rows(file: Readable) -> Iterator[tuple[str, Any]]:

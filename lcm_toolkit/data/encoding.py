@@ -18,7 +18,7 @@ from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, levels_to_p
 from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.models.autoencoder import Autoencoder, vae_dtype
-from lcm_toolkit.models.clip import ClipModel
+from lcm_toolkit.models.clip import ClipModel, clip_identity
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition, Framing
 from lcm_toolkit.settings import TrainSettings
@@ -43,6 +43,8 @@ class Encoded:
     repeats: list[int] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     cut_captions: int = 0
+    # The examples that were taken, skipped ones included.
+    examples: int = 0
 
     def epoch(self) -> list[Sample]:
         """The samples with their repeats, of which only the ratios matter."""
@@ -82,6 +84,7 @@ class Encoder:
         clip_model: str | None = None,
     ) -> None:
         self.teacher, self.cache, self.clip_model = teacher, cache, clip_model
+        self._clip_identity = clip_model and clip_identity(clip_model)
         self.resolution, self.bucket_step = resolution, bucket_step
         self.family, self.device = teacher.family, teacher.device
 
@@ -115,6 +118,7 @@ class Encoder:
         vae = self.family.source.fingerprint(*self.family.image_components)
         shape, dtype = self.family.latent_shape(self.resolution), vae_dtype(self.teacher.dtype)
         recipe = [vae, str(dtype), READER_VERSION, shape, self.bucket_step]
+        recipe += filter(None, [self.family.latent_shift])
         result, keys = Encoded(), {}
         for index, example in enumerate(examples):
             assert example.image
@@ -197,7 +201,7 @@ class Encoder:
             self.family.prompt_digest(),
             self.family.name,
             str(self.teacher.dtype),
-            self.clip_model,
+            self._clip_identity,
         ]
         keys = {prompt: cache_key("text", recipe, prompt) for prompt in prompts}
         if any(key not in self.cache for key in keys.values()):

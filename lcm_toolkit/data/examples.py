@@ -1,10 +1,11 @@
 """What every kind of --data is turned into."""
 
 import hashlib
+import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Example(NamedTuple):
         try:
             details = json.loads(self.details.read_bytes()) if self.details else {}
             return int(details["original_height"]), int(details["original_width"])
-        except ValueError, KeyError, TypeError:
+        except ValueError, KeyError, TypeError, RecursionError:
             return None
 
 
@@ -45,8 +46,8 @@ class Dataset:
     # Sorted by name. For a source too large to list, these are its first ones.
     examples: list[Example]
     skipped: dict[str, str] = field(default_factory=dict)
-    # The rest of such a source, which can be read once.
-    rest: Iterable[Example] | None = None
+    # Reads the rest of such a source.
+    rest: Callable[[], Iterable[Example]] | None = None
 
     @property
     def has_images(self) -> bool:
@@ -54,12 +55,24 @@ class Dataset:
 
     def shuffled(self, seed: int) -> Iterator[Example]:
         yield from (self.examples[i] for i in permutation(len(self.examples), seed, epoch=0))
-        yield from self.rest or ()
+        yield from self.rest() if self.rest else ()
 
     def digest(self) -> str:
-        """Recognises the same data after a move."""
+        """Of the examples' names, which fix their order."""
         names = "\n".join(example.name for example in self.examples)
         return hashlib.sha256(names.encode(errors="replace")).hexdigest()
+
+    def content_digest(self, seed: int, count: int) -> str:
+        """Of the first `count` examples that a run takes, however their files are stored."""
+        total = hashlib.sha256()
+        for example in itertools.islice(self.shuffled(seed), count):
+            try:
+                image = example.image and hashlib.sha256(example.image.read_bytes()).hexdigest()
+                content = [image, example.text(), example.original_size(), example.repeats]
+            except OSError, ToolkitError:  # skipped, or refused when the run reaches it
+                content = []
+            total.update(json.dumps(content).encode())
+        return total.hexdigest()
 
 
 def clean_caption(text: str, where: str) -> str:

@@ -58,11 +58,11 @@ def read_shards(
             read = _read_tar if names[index].lower().endswith(".tar") else _read_parquet
             yield from read(fetch(names[index]), reads_text, dataset.skipped)
 
-    examples = stream()
     dataset.examples = sorted(
-        itertools.islice(examples, LOOK_AHEAD), key=lambda example: example.name
+        itertools.islice(stream(), LOOK_AHEAD), key=lambda example: example.name
     )
-    dataset.rest = examples if len(dataset.examples) == LOOK_AHEAD else None
+    if len(dataset.examples) == LOOK_AHEAD:
+        dataset.rest = lambda: itertools.islice(stream(), LOOK_AHEAD, None)
     return dataset
 
 

@@ -4,16 +4,14 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
 from lcm_toolkit.data.captions import METADATA_FILES, is_system_file, pair_up
 from lcm_toolkit.data.examples import Dataset, Example, clean_caption, numbered_lines
 from lcm_toolkit.data.shards import SHARD_SUFFIXES, read_shards
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.models.source import BUNDLED_FOLDER, HUB_ID, ModelSource, hub_errors
+from lcm_toolkit.models.repository import Repository
+from lcm_toolkit.models.source import BUNDLED_FOLDER, HUB_ID, ModelSource
 
 GENERAL_PROMPTS = Path(__file__).with_name("prompts.txt")
 BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -124,16 +122,8 @@ def _walk(folder: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _read_hub(repo_id: str, reads_text: bool, seed: int) -> Dataset:
-    explained = partial(hub_errors, repo_id, "data set")
-    with explained():
-        info = HfApi().dataset_info(repo_id)
-        shards = _training_shards([file.rfilename for file in info.siblings or []])
-        if not shards:
-            folder = snapshot_download(repo_id, repo_type="dataset", revision=info.sha)
-            return _read_folder(Path(folder), reads_text, seed)
-
-    def fetch(name: str) -> Path:
-        with explained():
-            return Path(hf_hub_download(repo_id, name, repo_type="dataset", revision=info.sha))
-
-    return read_shards(shards, fetch, reads_text, seed)
+    repository = Repository(repo_id, "dataset", ["README.md"])
+    if shards := _training_shards(list(repository.files)):
+        return read_shards(shards, lambda name: repository.fetch([name])[0], reads_text, seed)
+    repository.fetch(list(repository.files))
+    return _read_folder(repository.folder, reads_text, seed)

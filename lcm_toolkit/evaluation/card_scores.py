@@ -12,10 +12,20 @@ def scores_section(comparison: Comparison | None) -> str:
     return f"{START}\n\n{comparison.as_markdown() if comparison else 'Not scored yet.'}\n\n{END}"
 
 
+def scores_in(card: str) -> str:
+    """The marked part of one of our cards; empty if its owner has removed it."""
+    _, started, rest = card.partition(START)
+    inside, ended, _ = rest.partition(END)
+    return START + inside + END if started and ended else ""
+
+
+def with_scores(card: str, section: str) -> str:
+    return card.replace(marked, section, 1) if (marked := scores_in(card)) else card
+
+
 def update_card(card: Path, comparison: Comparison) -> bool:
-    """Replace the marked part of one of our cards, keeping whatever its owner wrote around it."""
-    before, started, rest = (read_text(card) if card.is_file() else "").partition(START)
-    _, ended, after = rest.partition(END)
-    if started and ended:
-        write_text(card, before + scores_section(comparison) + after)
-    return bool(started and ended)
+    """Replace the marked part, keeping whatever the card's owner wrote around it."""
+    text = read_text(card) if card.is_file() else ""
+    if has_scores := bool(scores_in(text)):
+        write_text(card, with_scores(text, scores_section(comparison)))
+    return has_scores

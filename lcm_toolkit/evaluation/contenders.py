@@ -15,9 +15,8 @@ from lcm_toolkit.diffusion.randomness import Stream
 from lcm_toolkit.diffusion.samplers import dpm_solver
 from lcm_toolkit.evaluation.results import Role, Row
 from lcm_toolkit.inference.loading import Located, load_located, pipeline_dtype
-from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
+from lcm_toolkit.inference.pipeline_classes import build_pipeline, stock_class_for
 from lcm_toolkit.models.families import Family, Flow
-from lcm_toolkit.pipelines.few_step import stock_class
 from lcm_toolkit.pipelines.scheduling_few_step import training_of
 
 STEPS = (1, 2, 4)
@@ -114,7 +113,7 @@ def teacher_contenders(
         pipeline = _for_measuring(load_located(Located(teacher, None, {}, None), device=device))
         solver = student_scheduler = pipeline.scheduler
     else:
-        pipeline_class = stock_class(PIPELINE_CLASSES[teacher.name].text_to_image)
+        pipeline_class = stock_class_for(teacher.name)
         pipeline = build_pipeline(pipeline_class, teacher.source, pipeline_dtype(teacher, device))
         pipeline, solver = _for_measuring(pipeline.to(device)), dpm_solver(teacher.schedule)
     calls_per_step = 2 if guidance > 1 else 1

@@ -31,6 +31,7 @@ from lcm_toolkit.files import read_json, read_json_lines, visible_entries
 from lcm_toolkit.inference.loading import Located, locate
 from lcm_toolkit.inference.manifest import run_settings
 from lcm_toolkit.models.families import Family, Flow, family_of
+from lcm_toolkit.models.marks import relocated
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import default_device, device_name
 from lcm_toolkit.settings import EvaluateSettings
@@ -79,7 +80,9 @@ def publish(comparison: Comparison, folder: Path, student_folder: Path) -> None:
 class Evaluation:
     def __init__(self, settings: EvaluateSettings) -> None:
         self.settings, self.device = settings, default_device()
-        self.student = locate(settings.model, settings.teacher)
+        self.student = locate(
+            settings.model, settings.teacher_parts(settings.teacher), needs_teacher=True
+        )
         family, teacher = self.student.family, self.student.teacher
         if teacher is None and not isinstance(family, Flow):
             raise ToolkitError(f"{settings.model} does not name its teacher; give --teacher.")
@@ -93,7 +96,7 @@ class Evaluation:
                 f"{self.teacher.source.name} cannot be the teacher of {settings.model}."
             )
         base = teacher.teacher if teacher else None
-        self.others = {name: locate(name, base) for name in settings.compare}
+        self.others = {name: locate(name, {"teacher": base}) for name in settings.compare}
         self.real_source = settings.real or (None if teacher else self._training_data())
         self.real = read_dataset(self.real_source, reads_text=False) if self.real_source else None
 
@@ -120,7 +123,7 @@ class Evaluation:
             raise ToolkitError(
                 f"{self.settings.model} has no teacher to compare with; give --real."
             )
-        return stored["data"]
+        return relocated(stored["data"], stored["output"], self.student.family.source.folder)
 
     def _prompts(self) -> list[str]:
         """Few enough for each to be drawn at least twice, which diversity needs."""

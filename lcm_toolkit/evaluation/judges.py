@@ -13,7 +13,7 @@ lazy from transformers import Dinov2Model
 
 from lcm_toolkit.errors import first_line
 from lcm_toolkit.evaluation import distances
-from lcm_toolkit.models.clip import ClipModel
+from lcm_toolkit.models.clip import ClipModel, clip_identity
 from lcm_toolkit.models.dino import IMAGENET_MEAN, IMAGENET_SPREAD
 
 type Features = dict[str, Tensor]
@@ -122,7 +122,7 @@ class Clip(Judge):
 
     def __init__(self, device: torch.device, weights: str) -> None:
         super().__init__(device)
-        self.weights, self.model = weights, ClipModel(weights, device)
+        self.weights, self.model = clip_identity(weights), ClipModel(weights, device)
 
     def features(self, pictures: Tensor, prompts: Sequence[str]) -> Features:
         size, mean, spread = (self.model.picture_format[key] for key in ("size", "mean", "std"))

@@ -1,18 +1,21 @@
 """The model card."""
 
+import re
+from collections import defaultdict
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from huggingface_hub import ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lcm_toolkit.evaluation.card_scores import scores_section
+from lcm_toolkit.evaluation.card_scores import scores_in, scores_section, with_scores
 from lcm_toolkit.evaluation.results import Comparison, markdown_text
 from lcm_toolkit.evaluation.sheets import SHEET_FILE
 from lcm_toolkit.export.student import Student
-from lcm_toolkit.files import write_text
 from lcm_toolkit.inference.manifest import card_metadata
 from lcm_toolkit.models.source import LORA_FILE
 
+CARD_FILE = "README.md"
 # Stands for the model in the card's code, until an upload gives it a name.
 OWN_NAME = "path/to/this/model"
 SHOWN_SETTINGS = {
@@ -24,9 +27,7 @@ SHOWN_SETTINGS = {
 }
 
 
-def write_card(
-    student: Student, folder: Path, as_lora: bool, comparison: Comparison | None
-) -> None:
+def card_text(student: Student, as_lora: bool, comparison: Comparison | None) -> str:
     family, settings, source = student.family, student.settings, student.family.source
     # A single file borrows its configs from a model that is not its base.
     is_file = bool(settings.teacher) and Path(settings.teacher).is_file()
@@ -53,7 +54,8 @@ def write_card(
         lstrip_blocks=True,
     )
     templates.filters["text"] = markdown_text
-    card = templates.get_template("card.md.jinja").render(
+    shown = settings.model_dump(include=SHOWN_SETTINGS) | dict(student.outcome.settings)
+    return templates.get_template("card.md.jinja").render(
         header=header.to_yaml(),
         student=student,
         family=family,
@@ -67,11 +69,50 @@ def write_card(
         if family.classes
         else '"a lighthouse at dawn"' * family.reads_text,
         single_file=is_file,
-        style=settings.style_lora and Path(settings.style_lora).name,
+        styles=[
+            (_shown_name(x), weight)
+            for x, weight in zip(settings.style_lora, settings.style_weights, strict=True)
+        ],
+        vae=settings.vae and _shown_name(settings.vae),
         licence=licence.get("license_name", licence.get("license")),
-        settings=settings.model_dump(include=SHOWN_SETTINGS, exclude_none=True),
+        settings={name: value for name, value in shown.items() if value is not None},
         comparison=comparison,
         scores=scores_section(comparison),
         samples_file=SHEET_FILE,
     )
-    write_text(folder / "README.md", card)
+
+
+def _shown_name(location: str) -> str:
+    return Path(location).name if Path(location).is_absolute() else location
+
+
+def with_name(card: str, repo_id: str) -> str:
+    """The card with code that loads `repo_id`."""
+    named = re.search(r"`lcm_toolkit\.load\(('[^']+')\)`", card)
+    return card.replace(named[1] if named else repr(OWN_NAME), repr(repo_id))
+
+
+def with_edits(card: str, before: str, edited: str) -> str:
+    """A new `card`, with the changes that its owner made to the one `before`."""
+    base, theirs, ours = (
+        with_scores(x, scores_section(None)).splitlines() for x in (before, edited, card)
+    )
+    edits, updates = (_changes(base, lines) for lines in (theirs, ours))
+    added: dict[int, list[str]] = defaultdict(list)
+    removed: set[int] = set()
+    for start, stop, lines in dict.fromkeys([*updates, *edits]):
+        added[start] += lines
+        removed.update(range(start, stop))
+    kept = (
+        [] if number in removed else base[number : number + 1] for number in range(len(base) + 1)
+    )
+    merged = "".join(
+        f"{line}\n" for number, old in enumerate(kept) for line in (*added[number], *old)
+    )
+    return with_scores(merged, scores_in(card))
+
+
+def _changes(base: list[str], lines: list[str]) -> list[tuple[int, int, tuple[str, ...]]]:
+    """Each range of `base` that was replaced, and by what."""
+    opcodes = SequenceMatcher(None, base, lines, autojunk=False).get_opcodes()
+    return [(i, j, tuple(lines[k:m])) for tag, i, j, k, m in opcodes if tag != "equal"]

@@ -25,7 +25,7 @@ def lora_tensors(layers: dict[str, LoraFactors], family: Family) -> dict[str, Te
 
 def lora_header(family: Family) -> dict[str, str]:
     """A1111 hides a LoRA whose header does not name the loaded model's family."""
-    header = {"format": "pt", "ss_network_module": "networks.lora"}
+    header = {"ss_network_module": "networks.lora"}
     if family.name == "sdxl":
         header["ss_base_model_version"] = "sdxl_base_v1-0"
     elif family.skeleton.config.cross_attention_dim == SD2_TEXT_WIDTH:

@@ -37,9 +37,8 @@ def write_single_file(student: Student, path: Path, guidance: float) -> None:
     is_v = family.schedule.prediction_type == "v_prediction"
     markers = {"v_pred": is_v, "ztsnr": family.schedule.config["rescale_betas_zero_snr"]}
     tensors |= {name: torch.empty(0) for name, present in markers.items() if present}
-    header = {"format": "pt", "modelspec.prediction_type": "v" if is_v else "epsilon"}
     with atomic(path) as partial:
-        save_file({name: x.contiguous() for name, x in tensors.items()}, partial, header)
+        save_file({name: x.contiguous() for name, x in tensors.items()}, partial, student.header())
 
 
 def checkpoint_tensors(unet: Any, vae: Any, text_encoders: list[Any]) -> dict[str, Tensor]:

@@ -1,8 +1,7 @@
 """Writing a trained student as files that stock diffusers loads."""
 
 import json
-import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,10 @@ from torch import Tensor
 from lcm_toolkit.diffusion.randomness import seeded
 from lcm_toolkit.diffusion.samplers import SAMPLING_STEPS, lcm_scheduler
 from lcm_toolkit.export.lora_file import lora_header, lora_tensors
-from lcm_toolkit.files import PARTIAL_PREFIX, atomic, write_versioned_json
+from lcm_toolkit.files import atomic, files_under, write_versioned_json
 from lcm_toolkit.inference.manifest import FORMAT_VERSION, HEADER_FIELD, MANIFEST_FILE
-from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
-from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.inference.pipeline_classes import EXPORTED_CLASSES, build_pipeline
+from lcm_toolkit.methods.base_settings import MethodSettings, Outcome
 from lcm_toolkit.models.denoiser import add_guidance_input
 from lcm_toolkit.models.families import Family, Flow
 from lcm_toolkit.models.lora import factors_of
@@ -40,6 +39,7 @@ class Student:
     weights: dict[str, Tensor]
     step: int
     collapsed: bool = False
+    outcome: Outcome = field(default_factory=Outcome)
 
     @property
     def has_flow_scheduler(self) -> bool:
@@ -69,15 +69,31 @@ class Student:
             sampling |= {
                 "sampling_guidance": settings.sampling_guidance,
                 "classes": self.family.classes,
+                "latent_shift": self.family.latent_shift,
             }
         return sampling
 
     def manifest(self) -> dict[str, Any]:
-        return {
+        """All that is needed to sample it, and to find its teacher again. It names no path."""
+        manifest = {
             "method": self.settings.method,
             "step": self.step,
-            "teacher": self.settings.portable(),
+            "teacher": self.settings.model_dump(
+                include={"style_weight", "negative_prompt"}, exclude_defaults=True
+            ),
+            "sources": self.family.source.marks(),
             "sampling": self.sampling(),
+        }
+        is_discrete = not isinstance(self.family, Flow)
+        return manifest | ({"schedule": self.family.schedule.config} if is_discrete else {})
+
+    def header(self) -> dict[str, str]:
+        """For a file that travels alone."""
+        is_v = self.family.schedule.prediction_type == "v_prediction"
+        return {
+            "format": "pt",
+            "modelspec.prediction_type": "v" if is_v else "epsilon",
+            HEADER_FIELD: json.dumps({"format_version": FORMAT_VERSION, **self.manifest()}),
         }
 
     @torch.no_grad()
@@ -99,33 +115,25 @@ class Student:
 
 def write_lora_file(student: Student, path: Path) -> None:
     layers = factors_of(student.weights, student.settings.lora_alpha)
-    manifest = json.dumps({"format_version": FORMAT_VERSION, **student.manifest()})
-    header = lora_header(student.family) | {HEADER_FIELD: manifest}
+    header = lora_header(student.family) | student.header()
     with atomic(path) as partial:
         save_file(lora_tensors(layers, student.family), partial, header)
 
 
 def write_folder(student: Student, folder: Path, as_lora: bool) -> None:
-    """Write the weights, the custom pipeline's code, and a manifest that lists both."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
-        staged = Path(scratch)
-        if as_lora:
-            write_lora_file(student, staged / LORA_FILE)
-        else:
-            _save_pipeline(student, staged)
-        copy_code(PIPELINE_CLASSES[student.family.name].text_to_image, staged)
-        files = sorted(f.relative_to(staged) for f in staged.rglob("*") if f.is_file())
-        for file in files:
-            with atomic(folder / file) as partial:
-                (staged / file).replace(partial)
-    manifest = student.manifest() | {"files": [file.as_posix() for file in files]}
+    """Into an empty folder: the weights, the pipeline's code, and a manifest that lists both."""
+    if as_lora:
+        write_lora_file(student, folder / LORA_FILE)
+    else:
+        _save_pipeline(student, folder)
+    copy_code(EXPORTED_CLASSES[student.family.name], folder)
+    manifest = student.manifest() | {"files": files_under(folder)}
     write_versioned_json(folder / MANIFEST_FILE, FORMAT_VERSION, manifest)
 
 
 def _save_pipeline(student: Student, folder: Path) -> None:
     family, settings = student.family, student.settings
-    pipeline_class = PIPELINE_CLASSES[family.name].text_to_image
+    pipeline_class = EXPORTED_CLASSES[family.name]
     if student.has_flow_scheduler:
         scheduler: Any = training_flow(family, settings)
     else:

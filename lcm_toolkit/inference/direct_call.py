@@ -5,25 +5,29 @@ from typing import Any
 
 import torch
 from diffusers import LCMScheduler, StableDiffusionPipeline, StableDiffusionXLPipeline
+from diffusers.image_processor import VaeImageProcessor
 from diffusers.pipelines.stable_diffusion import StableDiffusionPipelineOutput
 from diffusers.pipelines.stable_diffusion_xl.pipeline_output import StableDiffusionXLPipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 
 from lcm_toolkit.diffusion.samplers import TIMESTEP_SCALING
+from lcm_toolkit.diffusion.schedule import PREDICTION_TYPES
 from lcm_toolkit.inference.engine import Sampler
-from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES
+from lcm_toolkit.inference.pipeline_classes import EXPORTED_CLASSES
 from lcm_toolkit.pipelines.few_step import call_signature, raise_if_non_finite, stock_class
+from lcm_toolkit.pipelines.scheduling_few_step import FewStepScheduler
+from lcm_toolkit.runtime.watch import has_overrides
 
 TEXT_TO_IMAGE = (
     *(StableDiffusionPipeline, StableDiffusionXLPipeline),
-    *(PIPELINE_CLASSES["sd"].text_to_image, PIPELINE_CLASSES["sdxl"].text_to_image),
+    *(EXPORTED_CLASSES["sd"], EXPORTED_CLASSES["sdxl"]),
 )
 ARGUMENTS = {
     *("prompt", "height", "width", "num_inference_steps", "guidance_scale", "generator"),
     *("num_images_per_prompt", "output_type", "return_dict"),
 }
-STAGES = ("text encoder", "U-Net", "VAE decoder")
+STAGES = ("text encoder", "text encoder", "U-Net", "VAE decoder")
 
 
 def _defaults(pipeline_class: type) -> dict[str, Any]:
@@ -39,19 +43,27 @@ def _call(pipe: Any, arguments: dict[str, Any]) -> SimpleNamespace:
     return call
 
 
-def is_direct(pipe: Any, pipeline_class: type, arguments: dict[str, Any]) -> bool:
+def is_direct(pipe: Any, arguments: dict[str, Any]) -> bool:
     """Anything else, bad input included, is left to the pipeline's own loop."""
-    if pipeline_class not in TEXT_TO_IMAGE or not isinstance(pipe.scheduler, LCMScheduler):
+    scheduler, processor = pipe.scheduler, pipe.image_processor
+    if (
+        pipe.plain_class not in TEXT_TO_IMAGE
+        or type(scheduler) not in (LCMScheduler, FewStepScheduler)
+        or type(processor) is not VaeImageProcessor
+        or any(map(has_overrides, (pipe, scheduler, processor)))
+    ):
         return False
-    call, unet, sampling = _call(pipe, arguments), pipe.unet, pipe.scheduler.config
+    call, unet, sampling = _call(pipe, arguments), pipe.unet, scheduler.config
     return (
         vars(call).keys() == ARGUMENTS
         and isinstance(call.prompt, str | list)
         and all(side and side % 8 == 0 for side in (call.height, call.width))
         and (call.guidance_scale <= 1 or unet.config.time_cond_proj_dim is not None)
         and (sampling.timestep_scaling, sampling.thresholding) == (TIMESTEP_SCALING, False)
+        and sampling.prediction_type in PREDICTION_TYPES
+        and processor.config.do_normalize
         and unet.encoder_hid_proj is None
-        and pipe.vae.config.get("latents_mean") is None
+        and getattr(pipe.vae.config, "latents_mean", None) is None
         and getattr(pipe, "watermark", None) is None
     )
 

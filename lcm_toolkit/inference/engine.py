@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,29 +14,48 @@ from lcm_toolkit.runtime.graphs import Replayed, compile_regions
 from lcm_toolkit.runtime.precision import has_bf16
 from lcm_toolkit.runtime.rewrites import FusedAttention
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
-from lcm_toolkit.runtime.watch import Watch
+from lcm_toolkit.runtime.watch import Watch, has_global_effects, is_understood, make_watchable
 
 
-class Derived[T]:
+class Fast(Protocol):
+    # The addresses of the weights that it holds copies of.
+    copied: set[int]
+
+
+class Derived[T: Fast]:
     """Something built from a network, and kept for as long as that network stays the same."""
 
     def __init__(self, build: Callable[[Any], T]) -> None:
         self._build = build
         self._kept: tuple[nn.Module, Watch, T] | None = None
 
-    def of(self, network: nn.Module) -> T:
+    def of(self, network: Any) -> T | None:
+        """None for a network that must run as it is."""
+        if has_global_effects(next(network.parameters()).device):
+            return None
         if self._kept is None or self._kept[0] is not network or self._kept[1].changed():
             self._kept = None  # frees the old one first
-            with torch.inference_mode(False):
-                self._kept = (network, Watch(network), self._build(network))
+            if not is_understood(network):
+                return None
+            with torch.inference_mode(False), torch.no_grad():
+                make_watchable(network)
+                built = self._build(network)
+                self._kept = (network, Watch(network, built.copied), built)
         return self._kept[2]
+
+
+class FastTextEncoder:
+    def __init__(self, encoder: Any) -> None:
+        self.forward = Replayed(encoder.forward, encoder.device)
+        self.copied: set[int] = set()
 
 
 class FastUNet:
     def __init__(self, unet: Any, attention: str, compiled: bool) -> None:
         kernel = kernel_for(unet, attention, unet.device, unet.dtype)
         fuse = compiled and can_fuse(unet.device)
-        self.twin = Streamliner(unet.dtype, kernel, fuse).twin(unet)
+        streamliner = Streamliner(unet.dtype, kernel, fuse)
+        self.twin, self.copied = streamliner.twin(unet), streamliner.copied
         fused = (module for module in self.twin.modules() if isinstance(module, FusedAttention))
         self._text_readers = [module for module in fused if module.to_q is not None]
         if compiled and unet.device.type != "cuda":
@@ -67,7 +86,8 @@ class FastDecoder:
         self.dtype = vae.dtype
         if widen and overflows_fp16(vae):
             self.dtype = torch.bfloat16 if has_bf16(vae.device) else torch.float32
-        self.twin = Streamliner(self.dtype, fuse=compiled and can_fuse(vae.device)).twin(vae)
+        streamliner = Streamliner(self.dtype, fuse=compiled and can_fuse(vae.device))
+        self.twin, self.copied = streamliner.twin(vae), streamliner.copied
         self.twin.encoder = None
         if compiled and vae.device.type != "cuda":
             compile_regions(self.twin.decoder)
@@ -81,13 +101,22 @@ class FastDecoder:
 class Sampler:
     """From noise to pixels with no wait for the device, and so one CUDA graph."""
 
-    def __init__(
-        self, unet: FastUNet, decoder: FastDecoder, scheduler_config: Any, scale: float
-    ) -> None:
-        self.parts = (unet, decoder, scheduler_config, scale)
-        device = unet.twin.device
-        schedule = NoiseSchedule.from_config(scheduler_config).to(device)
-        self.run = Replayed(partial(_sample, unet, decoder, schedule, scale), device)
+    def __init__(self, unet: FastUNet, decoder: FastDecoder, scheduler: Any, scale: float) -> None:
+        self.twins, self._scale, device = (unet, decoder), scale, unet.twin.device
+        self._config, self._signal = _step_config(scheduler), scheduler.alphas_cumprod.clone()
+        schedule = NoiseSchedule(self._config, self._signal.sqrt(), (1 - self._signal).sqrt())
+        self.run = Replayed(partial(_sample, unet, decoder, schedule.to(device), scale), device)
+
+    def follows(self, scheduler: Any, scale: float) -> bool:
+        signal = scheduler.alphas_cumprod.to(self._signal)
+        is_same = (_step_config(scheduler), scale) == (self._config, self._scale)
+        return is_same and torch.equal(signal, self._signal)
+
+
+def _step_config(scheduler: Any) -> dict[str, Any]:
+    """By attribute, as the scheduler reads it: setting one leaves the item as it was."""
+    names = ("prediction_type", "clip_sample", "clip_sample_range")
+    return {name: getattr(scheduler.config, name) for name in names}
 
 
 def _sample(
@@ -110,7 +139,8 @@ def _sample(
     unet.read_text(text)
     latents = jump_and_renoise(denoise, schedule, noises.float(), visited)
     result = latents.to(text.dtype) if output == "latents" else decoder(latents / scale)
-    finite = torch.stack([stage.isfinite().all() for stage in (text, latents, result)])
+    pooled = conditions.get("added_cond_kwargs", {}).get("text_embeds", text)
+    finite = torch.stack([stage.isfinite().all() for stage in (text, pooled, latents, result)])
     if output == "bytes":
         levels = (result.float() * 127.5 + 127.5).clamp(0, 255).round()
         result = levels.to(torch.uint8).permute(0, 2, 3, 1)

@@ -11,9 +11,15 @@ from lcm_toolkit.files import atomic
 from lcm_toolkit.inference.loading import load_located, locate
 from lcm_toolkit.settings import GenerateSettings
 
+FLAGS = {
+    "num_inference_steps": "--steps",
+    "guidance_scale": "--guidance",
+    "height` and `width` have": "--resolution has",
+}
+
 
 def generate(settings: GenerateSettings) -> list[Path]:
-    student = locate(settings.model, settings.base)
+    student = locate(settings.model, settings.teacher_parts(settings.base))
     family = student.family
     if family.reads_text and not settings.prompt:
         raise ToolkitError("--prompt is required.")
@@ -38,12 +44,22 @@ def generate(settings: GenerateSettings) -> list[Path]:
         try:
             result = pipeline(*text, generator=torch.Generator().manual_seed(seed), **options)
         except ValueError as error:
-            raise ToolkitError(f"{first_line(error)}.") from error
+            raise ToolkitError(f"{_in_flags(first_line(error))}.") from error
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)):
+                raise
+            raise ToolkitError("The device ran out of memory; lower --resolution.") from error
         written.append(_unused_path(settings.output, prompt, seed))
         with atomic(written[-1]) as partial:
             result.images[0].save(partial)
         print(written[-1])
     return written
+
+
+def _in_flags(message: str) -> str:
+    for argument, flag in FLAGS.items():
+        message = re.sub(f"`?{argument}`?", flag, message)
+    return message
 
 
 def _unused_path(folder: Path, prompt: str, seed: int) -> Path:

@@ -1,24 +1,31 @@
 """`lcm_toolkit.load`: any student as a pipeline that is right with no arguments."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from diffusers import LCMScheduler
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.inference.manifest import folder_manifest, lora_manifest, teacher_of
-from lcm_toolkit.inference.pipeline_classes import PIPELINE_CLASSES, build_pipeline
-from lcm_toolkit.models.families import Family, family_of
-from lcm_toolkit.models.source import ModelSource, lora_file_of
-from lcm_toolkit.models.teacher import Teacher
-from lcm_toolkit.pipelines.few_step import stock_class
-from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY
+from lcm_toolkit.inference.pipeline_classes import (
+    build_pipeline,
+    few_step_class,
+    stock_class_for,
+    thread_safe_class,
+)
+from lcm_toolkit.models.families import Family, Flow, family_of
+from lcm_toolkit.models.source import LoneModel, ModelSource, lora_file_of
+from lcm_toolkit.models.teacher import Teacher, WithOtherUnet
+from lcm_toolkit.pipelines import pipeline_flow
+from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY, is_turbo
 from lcm_toolkit.runtime.precision import default_device
 from lcm_toolkit.settings import TeacherSettings
 
-type Task = Literal["text-to-image", "image-to-image"]
+type Task = Literal["text-to-image", "image-to-image", "inpainting"]
 LORA_ADAPTER = "student"
 
 
@@ -32,32 +39,52 @@ class Located:
     teacher: TeacherSettings | None
 
 
-def locate(model: str | Path, base: str | Path | None = None) -> Located:
-    if not Path(model).expanduser().is_file() and (source := ModelSource(model)).is_pipeline:
+def locate(model: str | Path, given: dict[str, Any], *, needs_teacher: bool = False) -> Located:
+    """`given` holds the user's own `teacher`, `vae` and `style_lora`, if any."""
+    source = None if Path(model).expanduser().is_file() else ModelSource(model)
+    if source and source.is_pipeline:
+        if not needs_teacher and (given.get("vae") or given.get("style_lora")):
+            raise ToolkitError(f"{model} is a whole pipeline, which takes no other VAE or style.")
         manifest = folder_manifest(source.folder)
-        return Located(family_of(source), None, manifest, teacher_of(source.folder, manifest, base))
-    file = lora_file_of(model)
+        teacher = teacher_of(source.folder, manifest, given) if needs_teacher else None
+        return Located(family_of(source), None, manifest, teacher)
+    if source and source.is_bare_unet:
+        teacher = _base_of(model, source.folder, {}, given)
+        return Located(family_of(WithOtherUnet(teacher, model)), None, {}, teacher)
+    file = source.lora_file() if source else lora_file_of(model)
     manifest = lora_manifest(file)
-    teacher = teacher_of(file.parent, manifest, base)
-    if teacher is None:
-        raise ToolkitError(f"{model} does not name its base model; give it with --base or base=.")
+    teacher = _base_of(model, file.parent, manifest, given)
     return Located(family_of(Teacher(teacher)), file, manifest, teacher)
+
+
+def _base_of(
+    model: str | Path, folder: Path, manifest: dict[str, Any], given: dict[str, Any]
+) -> TeacherSettings:
+    if teacher := teacher_of(folder, manifest, given):
+        return teacher
+    raise ToolkitError(f"{model} does not name its base model; give it with --base or base=.")
 
 
 def load(
     model: str | Path,
     *,
     base: str | Path | None = None,
+    vae: str | Path | None = None,
+    style_lora: str | Path | Sequence[str | Path] | None = None,
     task: Task = "text-to-image",
+    controlnet: Any = None,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
 ) -> Any:
     """Load a full student or a LoRA, from the Hub, a folder or a LoRA file.
 
-    It goes to CUDA in fp16 if there is a GPU, else to the CPU in fp32. No code from the model's
-    repository is run. An undistilled model comes back as its stock pipeline.
+    `base`, `vae` and `style_lora` replace those that a LoRA names. `controlnet` is a model, a Hub
+    id or a folder, or a list of them. The pipeline goes to CUDA in fp16 if there is a GPU, else to
+    the CPU in fp32. No code from the model's repository is run. An undistilled model keeps its
+    stock defaults.
     """
-    return load_located(locate(model, base), task, device, dtype)
+    student = locate(model, {"teacher": base, "vae": vae, "style_lora": style_lora})
+    return load_located(student, task, device, dtype, controlnet)
 
 
 def load_located(
@@ -65,25 +92,24 @@ def load_located(
     task: Task = "text-to-image",
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
+    controlnet: Any = None,
 ) -> Any:
     device = torch.device(device or default_device())
     family, source = student.family, student.family.source
     dtype = dtype or pipeline_dtype(family, device)
-    pipeline_class = getattr(PIPELINE_CLASSES[family.name], task.replace("-", "_"), None)
-    if pipeline_class is None:
-        raise ToolkitError(f"{source.name} has no task {task!r}.")
+    stock = stock_class_for(family.name, task, controlnet is not None)
+    if stock is None:
+        extra = " with a ControlNet" * (controlnet is not None)
+        raise ToolkitError(f"{source.name} has no task {task!r}{extra}.")
+    if isinstance(family, Flow):
+        return build_pipeline(pipeline_flow.FewStepPipeline, source, dtype).to(device)
 
-    if source.has_flow_scheduler:
-        return build_pipeline(pipeline_class, source, dtype).to(device)
-    scheduler = source.load("scheduler")
-    uses_lcm = (
-        student.lora or family.has_guidance_input or type(scheduler).__name__ == "LCMScheduler"
-    )
-    if not uses_lcm and not _is_turbo(scheduler):
-        return build_pipeline(stock_class(pipeline_class), source, dtype).to(device)
-    pipeline = build_pipeline(pipeline_class, source, dtype)
-    if not uses_lcm:
-        pipeline.scheduler = scheduler
+    scheduler = _scheduler_of(student)
+    parts = {"scheduler": scheduler or source.load("scheduler")}
+    if controlnet is not None:
+        parts["controlnet"] = _load_controlnet(controlnet, family, dtype)
+    pipeline_class = few_step_class(stock, family.name) if scheduler else thread_safe_class(stock)
+    pipeline = build_pipeline(pipeline_class, source, dtype, **parts)
     if student.lora:
         _load_lora(pipeline, student)
     return pipeline.to(device)
@@ -94,11 +120,34 @@ def pipeline_dtype(family: Family, device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "cuda" and family.reads_text else torch.float32
 
 
-def _is_turbo(scheduler: Any) -> bool:
-    """SD-Turbo and SDXL-Turbo can be told from their teachers only by their scheduler."""
-    config = scheduler.config
-    is_euler = type(scheduler).__name__.startswith("Euler")
-    return is_euler and (config.timestep_spacing, config.prediction_type) == ("trailing", "epsilon")
+def _scheduler_of(student: Located) -> Any:
+    """What a few-step pipeline is given; None for an undistilled model."""
+    family = student.family
+    scheduler = family.source.load("scheduler")
+    if family.source.has_flow_scheduler:
+        return scheduler
+    if not student.lora:
+        is_lcm = family.has_guidance_input or isinstance(scheduler, LCMScheduler)
+        if is_turbo(scheduler) and not is_lcm:
+            scheduler.register_to_config(**{STUDENT_KEY: {}})  # so that it is not replaced
+        return scheduler if is_lcm or is_turbo(scheduler) else None
+    own = student.manifest.get("sampling", {})
+    grid = {k: v for k, v in own.items() if k == "original_inference_steps"}
+    config = family.schedule.config | student.manifest.get("schedule", {}) | grid
+    scheduler = LCMScheduler(**config, steps_offset=1)
+    scheduler.register_to_config(**{STUDENT_KEY: own})
+    return scheduler
+
+
+def _load_controlnet(given: Any, family: Family, dtype: torch.dtype) -> Any:
+    if isinstance(given, list | tuple):
+        return [_load_controlnet(one, family, dtype) for one in given]
+    is_name = isinstance(given, str | Path)
+    model = LoneModel(given, "controlnet").load("controlnet", dtype) if is_name else given
+    for one in getattr(model, "nets", [model]):
+        if one.config.cross_attention_dim != family.skeleton.config.cross_attention_dim:
+            raise ToolkitError(f"This ControlNet is for another family than {family.source.name}.")
+    return torch.nn.Module.to(model, dtype)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -123,6 +172,3 @@ def _load_lora(pipeline: Any, student: Located) -> None:
         loader_log.removeFilter(_is_news)
     if LORA_ADAPTER not in pipeline.get_list_adapters().get("unet", []):
         raise ToolkitError(f"{mismatch}: none of its layers were found.")
-    if sampling := student.manifest.get("sampling"):
-        grid = {k: v for k, v in sampling.items() if k == "original_inference_steps"}
-        pipeline.scheduler.register_to_config(**{STUDENT_KEY: sampling}, **grid)

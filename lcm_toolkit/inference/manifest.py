@@ -1,6 +1,5 @@
 """What a student's files say about it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,20 @@ from huggingface_hub.repocard import metadata_load
 from safetensors import SafetensorError, safe_open
 
 from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.files import read_json, read_versioned_json, unversioned
-from lcm_toolkit.settings import TeacherSettings
+from lcm_toolkit.files import parse_json, read_json, read_versioned_json, unversioned
+from lcm_toolkit.models.marks import find, likely_places, relocated
+from lcm_toolkit.settings import TeacherSettings, flag
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "student.json"
 # A LoRA file repeats the manifest in its header, since it often travels alone.
 HEADER_FIELD = "lcm_toolkit"
+# What a missing source is called, and the keyword of `load` that gives it.
+SOURCES = {
+    "teacher": ("base model", "base"),
+    "vae": ("VAE", "vae"),
+    "style_lora": ("style LoRA", "style_lora"),
+}
 
 
 def folder_manifest(folder: Path) -> dict[str, Any]:
@@ -34,7 +40,7 @@ def lora_manifest(file: Path) -> dict[str, Any]:
         raise ToolkitError(f"{file} is not a LoRA; a whole checkpoint must be a diffusers folder.")
     if HEADER_FIELD not in header:
         return {}
-    return unversioned(json.loads(header[HEADER_FIELD]), FORMAT_VERSION, file)
+    return unversioned(parse_json(header[HEADER_FIELD], file), FORMAT_VERSION, file)
 
 
 def card_metadata(folder: Path) -> dict[str, Any]:
@@ -48,18 +54,45 @@ def card_metadata(folder: Path) -> dict[str, Any]:
 def run_settings(folder: Path) -> dict[str, Any]:
     """Those that a student was trained with, if it is still in its run's folder."""
     record = folder / "run.json"
-    return read_json(record)["settings"] if record.is_file() else {}
+    return read_json(record).get("settings", {}) if record.is_file() else {}
 
 
 def teacher_of(
-    folder: Path, manifest: dict[str, Any], base: str | Path | None
+    folder: Path, manifest: dict[str, Any], given: dict[str, Any]
 ) -> TeacherSettings | None:
-    """The manifest names what is on the Hub, the run's record what is local, a card anyone's."""
-    named = card_metadata(folder).get("base_model")
-    values = {"teacher": named[0] if isinstance(named, list) and named else named}
-    values |= manifest.get("teacher", {})
-    if manifest and (stored := run_settings(folder)):
+    """What the user gives comes first, then what the manifest names, then anyone's model card."""
+    folder, named = folder.resolve(), card_metadata(folder).get("base_model")
+    named = named[0] if isinstance(named, list) and named else named
+    given = {name: value for name, value in given.items() if value}
+    stored = run_settings(folder) if manifest else {}
+    values = {"teacher": named} | manifest.get("teacher", {})
+    if stored and "sources" not in manifest:  # format version 1 left local ones to the run
         values |= {name: stored.get(name) for name in TeacherSettings.model_fields}
-    if base:
-        values |= {"teacher": base} | ({} if Path(base).is_file() else {"teacher_config": None})
-    return TeacherSettings.parse(values) if values["teacher"] else None
+        values |= {
+            name: relocated(stored[name], stored["output"], folder)
+            for name in (*SOURCES, "teacher_config")
+        }
+
+    def found(name: str, source: Any) -> Any:
+        if not isinstance(source, dict):
+            return [found(name, one) for one in source] if isinstance(source, list) else source
+        places = likely_places(stored.get(name), stored.get("output", ""), folder)
+        place = find(source, places, folder) or values.get(name)  # type: ignore[arg-type]
+        if not place and name in SOURCES:
+            noun, keyword = SOURCES[name]
+            flags = "--base (in evaluate, --teacher)" if name == "teacher" else flag(name)
+            raise ToolkitError(
+                f"The student in {folder} needs the {noun} {source['name']}, which was not found "
+                f"as it was in training; give it with {keyword}= or {flags}."
+            )
+        return place
+
+    values |= {k: found(k, x) for k, x in manifest.get("sources", {}).items() if k not in given}
+    if schedule := manifest.get("schedule"):
+        zero_snr, kind = schedule["rescale_betas_zero_snr"], schedule["prediction_type"]
+        values |= {"zero_snr": zero_snr} | ({} if kind == "sample" else {"prediction_type": kind})
+    values |= given
+    if not values["teacher"]:
+        return None
+    is_file = Path(values["teacher"]).expanduser().is_file()
+    return TeacherSettings.parse(values | ({} if is_file else {"teacher_config": None}))

@@ -1,9 +1,10 @@
 """`lcm_toolkit.optimize`: the same pictures in less time."""
 
 import copy
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,17 @@ from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.inference.direct_call import call_directly, is_direct
-from lcm_toolkit.inference.engine import Derived, FastDecoder, FastUNet, Sampler, overflows_fp16
-from lcm_toolkit.pipelines.few_step import (
-    FewStepMixin,
-    by_keyword,
-    raise_if_non_finite,
-    student_call,
+from lcm_toolkit.inference.engine import (
+    Derived,
+    FastDecoder,
+    FastTextEncoder,
+    FastUNet,
+    Sampler,
+    overflows_fp16,
 )
+from lcm_toolkit.pipelines.few_step import PipelineMixin, raise_if_non_finite, student_call
 from lcm_toolkit.runtime.attention import kernel_for
-from lcm_toolkit.runtime.graphs import Replayed, room_for_regions
+from lcm_toolkit.runtime.graphs import room_for_regions
 
 TINY_DECODERS = {False: "madebyollin/taesd", True: "madebyollin/taesdxl"}
 # The U-Net arguments that its twin honours. Any other one sends that call to the original.
@@ -51,17 +54,24 @@ def optimize(
         pipe, "text_encoder"
     ):
         raise ToolkitError("optimize takes an SD or SDXL pipeline whose U-Net is not yet compiled.")
-    kernel_for(pipe.unet, attention, pipe.unet.device, pipe.unet.dtype)
+    kernel_for(pipe.unet, attention, pipe._execution_device, pipe.unet.dtype)
     is_xl = hasattr(pipe, "text_encoder_2")
     tiny = TINY_DECODERS[is_xl] if tiny_decoder is True else tiny_decoder
     fast = copy.copy(pipe)
-    if not isinstance(fast, Optimized):
-        original = type(pipe)  # its name stays, because `save_pretrained` writes it
-        fast.__class__ = type(
-            original.__name__, (Optimized, original), {"unoptimized_class": original}
-        )
+    fast.__class__ = _optimized_class(pipe.__class__)
+    fast.scheduler = copy.deepcopy(pipe.scheduler)  # a stock `pipe` steps its own without a lock
     fast._engine = Engine(compile, attention, is_xl, _load_tiny(tiny) if tiny else None)
     return fast
+
+
+@cache
+def _optimized_class(original: type) -> type:
+    if issubclass(original, Optimized):
+        return original
+    # By attribute, since an export brings its own copy of the mixin.
+    mixins = (Optimized,) if hasattr(original, "run_stock") else (Optimized, PipelineMixin)
+    attributes = {"plain_class": vars(original).get("plain_class", original)}
+    return type(original.__name__, (*mixins, original), attributes)  # `save_pretrained` names it
 
 
 def _load_tiny(name: str | Path) -> Any:
@@ -71,88 +81,113 @@ def _load_tiny(name: str | Path) -> Any:
         raise ToolkitError(f"Cannot load the tiny decoder {name}: {first_line(error)}.") from error
 
 
+class Optimized:
+    _engine: Engine
+
+    @torch.no_grad()
+    def run_stock(self, call: Callable, arguments: dict[str, Any]) -> Any:
+        with room_for_regions():
+            return self._engine.run(self, call, arguments)
+
+
 class Engine:
+    """Runs each network as its twin where that is exact, and as itself otherwise."""
+
     def __init__(self, compiled: bool, attention: str, is_xl: bool, tiny: Any) -> None:
         self.is_xl, self.tiny = is_xl, tiny
         self._unet = Derived(partial(FastUNet, attention=attention, compiled=compiled))
         self._decoder = Derived(partial(FastDecoder, compiled=compiled, widen=is_xl and not tiny))
-        self._text = {
-            name: Derived(lambda encoder: Replayed(encoder.forward, encoder.device))
-            for name in ("text_encoder", "text_encoder_2")
-        }
+        self._text = {name: Derived(FastTextEncoder) for name in ("text_encoder", "text_encoder_2")}
         self._sampler: Sampler | None = None
 
-    def decoder(self, pipe: Any) -> FastDecoder:
-        if self.tiny and (self.tiny.device, self.tiny.dtype) != (pipe.unet.device, pipe.unet.dtype):
-            self.tiny.to(pipe.unet.device, pipe.unet.dtype)
-        return self._decoder.of(self.tiny or pipe.vae)
+    def run(self, pipe: Any, call: Callable, arguments: dict[str, Any]) -> Any:
+        if is_direct(pipe, arguments) and (sampler := self._sampler_for(pipe)):
+            with self._text_replayed(pipe):
+                return call_directly(pipe, sampler, arguments)
+        with ExitStack() as patches:
 
-    def sampler(self, pipe: Any) -> Sampler:
-        scale = (self.tiny or pipe.vae).config.scaling_factor
-        parts = (self._unet.of(pipe.unet), self.decoder(pipe), pipe.scheduler.config, scale)
-        if self._sampler is None or self._sampler.parts != parts:
-            self._sampler = Sampler(*parts)
+            def patch() -> None:
+                patches.enter_context(self._twins_in_place(pipe))
+                patches.enter_context(student_call(pipe))
+
+            def between_steps(callback: Callable, *values: Any) -> Any:
+                """A callback sees the pipeline as it is, and may change it."""
+                patches.close()
+                result = callback(*values)
+                patch()
+                return result
+
+            callbacks = {
+                k: arguments[k] for k in ("callback", "callback_on_step_end") if arguments.get(k)
+            }
+            wrapped: dict[str, Any] = {k: partial(between_steps, x) for k, x in callbacks.items()}
+            if names := getattr(callbacks.get("callback_on_step_end"), "tensor_inputs", None):
+                wrapped["callback_on_step_end_tensor_inputs"] = names
+            patch()
+            return call(**arguments | wrapped)
+
+    def _twins(self, pipe: Any) -> tuple[FastUNet | None, FastDecoder | None]:
+        if self.tiny:
+            place = (pipe._execution_device, pipe.unet.dtype)
+            if (self.tiny.device, self.tiny.dtype) != place:
+                self.tiny.to(*place)
+        twins = self._unet.of(pipe.unet), self._decoder.of(self.tiny or pipe.vae)
+        if self._sampler and self._sampler.twins != twins:
+            self._sampler = None  # it holds the old twins' memory
+        return twins
+
+    def _sampler_for(self, pipe: Any) -> Sampler | None:
+        (unet, decoder), scale = self._twins(pipe), (self.tiny or pipe.vae).config.scaling_factor
+        if unet is None or decoder is None or unet.twin.device != decoder.twin.device:
+            return None
+        if not (self._sampler and self._sampler.follows(pipe.scheduler, scale)):
+            self._sampler = Sampler(unet, decoder, pipe.scheduler, scale)
         return self._sampler
 
     @contextmanager
-    def text_replayed(self, pipe: Any) -> Iterator[None]:
+    def _text_replayed(self, pipe: Any) -> Iterator[None]:
         with ExitStack() as patches:
             for name, derived in self._text.items():
                 encoder = getattr(pipe, name, None)
-                if encoder is not None and encoder.device.type == "cuda":
-                    patches.enter_context(_replaced(encoder, "forward", derived.of(encoder)))
+                if encoder and encoder.device.type == "cuda" and (fast := derived.of(encoder)):
+                    patches.enter_context(_replaced(encoder, "forward", fast.forward))
             yield
 
     @contextmanager
-    def twins_in_place(self, pipe: Any) -> Iterator[None]:
+    def _twins_in_place(self, pipe: Any) -> Iterator[None]:
         """Let the pipeline's own loop run, on the fast networks."""
+        unet, decoder = self._twins(pipe)
         with ExitStack() as patches:
-            if pipe.unet.encoder_hid_proj is None:  # an IP-Adapter changes what the text is
-                forward = partial(_unet_call, self._unet.of(pipe.unet), pipe.unet.forward)
+            if unet and pipe.unet.encoder_hid_proj is None:  # it changes what the text is
+                forward = partial(_unet_call, unet, pipe.unet.forward)
                 patches.enter_context(_replaced(pipe.unet, "forward", forward))
             # Stock SDXL converts such a VAE to fp32 and back, which would outdate its twin.
-            if self.tiny or not (self.is_xl and overflows_fp16(pipe.vae)):
-                scale = (
-                    pipe.vae.config.scaling_factor / (self.tiny or pipe.vae).config.scaling_factor
+            if self.tiny or (decoder and not (self.is_xl and overflows_fp16(pipe.vae))):
+                vae = self.tiny or pipe.vae
+                scale = pipe.vae.config.scaling_factor / vae.config.scaling_factor
+                decode = decoder.decode if decoder else lambda x: vae.decode(x.to(vae.dtype)).sample
+                patches.enter_context(
+                    _replaced(pipe.vae, "decode", partial(_decode_call, decode, scale))
                 )
-                decode = partial(_decode_call, self.decoder(pipe), scale)
-                patches.enter_context(_replaced(pipe.vae, "decode", decode))
             yield
 
 
-class Optimized:
-    unoptimized_class: Any
-    _engine: Engine
-
-    @torch.no_grad()
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stock_call = super().__call__  # type: ignore[misc]
-        if any(map(_is_offloaded, vars(self).values())):
-            raise ToolkitError("An optimised pipeline cannot be offloaded; call the original.")
-        arguments = by_keyword(self.unoptimized_class, args, kwargs)
-        if isinstance(self, FewStepMixin):
-            arguments = self.student_arguments(**arguments)
-            stock_call = super(FewStepMixin, self).__call__  # type: ignore[misc]
-        with room_for_regions():
-            if is_direct(self, self.unoptimized_class, arguments):
-                with self._engine.text_replayed(self):
-                    return call_directly(self, self._engine.sampler(self), arguments)
-            with self._engine.twins_in_place(self), student_call(self):
-                return stock_call(**arguments)
-
-
-def _is_offloaded(component: Any) -> bool:
-    """Both offloading and `device_map` work by wrapping a model's forward."""
-    return isinstance(component, torch.nn.Module) and "forward" in vars(component)
-
-
 @contextmanager
-def _replaced(owner: Any, method: str, replacement: Any) -> Iterator[None]:
-    vars(owner)[method] = replacement
+def _replaced(owner: Any, method: str, replacement: Callable) -> Iterator[None]:
+    """For this thread only: another may be running a stock pipeline on the same model."""
+    thread, original, own = threading.get_ident(), getattr(owner, method), method in vars(owner)
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    vars(owner)[method] = dispatch
     try:
         yield
     finally:
-        del vars(owner)[method]
+        if own:
+            vars(owner)[method] = original
+        else:
+            del vars(owner)[method]
 
 
 def _unet_call(
@@ -168,12 +203,8 @@ def _unet_call(
 
 
 def _decode_call(
-    fast: FastDecoder,
-    scale: float,
-    latents: Tensor,
-    return_dict: bool = True,
-    generator: Any = None,
+    decode: Callable, scale: float, latents: Tensor, return_dict: bool = True, generator: Any = None
 ) -> Any:
-    pixels = fast.decode(latents * scale).to(latents.dtype).contiguous()
+    pixels = decode(latents * scale).to(latents.dtype).contiguous()
     raise_if_non_finite("VAE decoder", bool(pixels.isfinite().all()))
     return DecoderOutput(pixels) if return_dict else (pixels,)

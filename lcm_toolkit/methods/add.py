@@ -20,6 +20,7 @@ from lcm_toolkit.methods.adversarial import Adversarial
 from lcm_toolkit.methods.base import Extras, Loss, Turn
 from lcm_toolkit.methods.settings import AddSettings
 from lcm_toolkit.models.autoencoder import Autoencoder, tracked_decoder_bytes
+from lcm_toolkit.models.clip import clip_identity
 from lcm_toolkit.models.dino import TAPS, DinoFeatures, DinoSource
 from lcm_toolkit.models.discriminators import FeatureHead, SpectralConv
 from lcm_toolkit.models.families import Condition, Family
@@ -68,6 +69,11 @@ class AdversarialDiffusion(Adversarial):
             DINO_NUMBERS_PER_PIXEL * settings.discriminator_size**2,
             4 * DINO_PARAMETERS + tracked_decoder_bytes(family, settings.resolution, dtype),
         )
+
+    @classmethod
+    def inputs(cls, settings: AddSettings) -> dict[str, list[str]]:
+        clip = {"clip_model": [clip_identity(settings.clip_model)]} if settings.clip_model else {}
+        return clip | {"discriminator": [DinoSource(settings.discriminator).fingerprint("model")]}
 
     def prepare(self, embed: Callable[[str], Condition]) -> None:
         super().prepare(embed)

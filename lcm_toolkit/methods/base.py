@@ -65,6 +65,11 @@ class Method(ABC):
     def extras(cls, settings: Any, family: Family, dtype: torch.dtype) -> Extras:
         return Extras()
 
+    @classmethod
+    def inputs(cls, settings: Any) -> dict[str, list[str]]:
+        """By setting, the digests of any other models that it reads."""
+        return {}
+
     def prepare(self, embed: Callable[[str], Condition]) -> None:
         """Load what else the method needs. `embed` gives the text of a guidance branch."""
         self.networks.teacher.unconditional = embed(self.settings.negative_prompt)

@@ -1,10 +1,19 @@
 """What the run asks of every method's settings."""
 
-from typing import Annotated, ClassVar, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from lcm_toolkit.settings import BY_MODEL, TrainSettings
+
+
+class Outcome(NamedTuple):
+    """Where a run did less than its settings suggest."""
+
+    # Values in their place on the model card; None for one that played no part.
+    settings: Mapping[str, Any] = {}
+    remark: str = ""
 
 
 class MethodSettings(TrainSettings):
@@ -23,7 +32,7 @@ class MethodSettings(TrainSettings):
 
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
     """Decay of the target network's weights; 0 uses the student itself."""
-    guidance_boost: Annotated[float, Field(ge=1)] = BY_MODEL
+    guidance_boost: Annotated[float, Field(ge=1, le=10**6)] = BY_MODEL
     """Above 1, the guidance input learns this much faster, and from its smooth features only."""
 
     @model_validator(mode="after")
@@ -37,6 +46,9 @@ class MethodSettings(TrainSettings):
 
     def adam_betas(self, player: str) -> tuple[float, float]:
         return 0.9, 0.999
+
+    def outcome(self, log: list[dict[str, Any]]) -> Outcome:
+        return Outcome()
 
     def batch_size_for(self, steps: int, processes: int) -> int:
         """For a run with time for this many steps at the usual size."""

@@ -262,6 +262,8 @@ def resolve[S: MethodSettings](
         for name, row in rows.items()
         if name in type(settings).model_fields
     }
+    if settings.preset:
+        values["latent_shift"] = family.latent_shift
     values["resolution"] = family.native_resolution or None
     if settings.max_minutes:
         del values["max_steps"]

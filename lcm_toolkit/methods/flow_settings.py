@@ -4,16 +4,23 @@ import math
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.settings import BY_MODEL, Location, Several, flag
+from lcm_toolkit.settings import (
+    BY_MODEL,
+    BatchSize,
+    Location,
+    Positive,
+    Several,
+    flag,
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 GridSize = Annotated[int, Field(ge=2, le=100_000)]
 PRESETS = r"^(unet-(tiny|cifar)|sit-(t|s|b|l|xl)/[1-9]\d?)$"
-ONLY_FROM_SCRATCH = ("channels", "classes", "dropout")
+ONLY_FROM_SCRATCH = ("channels", "classes", "dropout", "latent_shift")
 ONLY_WITH_TEACHER = ("teacher_config", "style_lora", "negative_prompt", "init")
 
 
@@ -34,6 +41,8 @@ class FlowMapSettings(MethodSettings):
     """Train this network from scratch: unet-tiny, unet-cifar, or sit-t|s|b|l|xl/PATCH."""
     channels: Annotated[Literal[1, 3], BeforeValidator(int)] | None = None
     """1 for a grey --model in pixels. With --vae it works in that VAE's latents."""
+    latent_shift: Annotated[float, Field(ge=-100, le=100)] = BY_MODEL
+    """Subtracted from a --model's latents before they are scaled. Default: the VAE's own."""
     labels: bool = True
     """Take the names of the folders in --data as the classes of a --model."""
     classes: list[str] | None = None
@@ -42,7 +51,7 @@ class FlowMapSettings(MethodSettings):
     """Share of samples that a --model sees without their class."""
     dropout: Rate = 0.0
     """Dropout within a --model's blocks."""
-    time_scale: PositiveFloat = BY_MODEL
+    time_scale: Positive = BY_MODEL
     """A --model's time input runs from 0 to this."""
     export_decay: Rate = BY_MODEL
     """Decay of the average of the weights that is validated and exported; 0 keeps none."""
@@ -53,7 +62,7 @@ class FlowMapSettings(MethodSettings):
 
     path: Literal["edm", "linear", "cosine"] = BY_MODEL
     """The path from data to noise."""
-    data_spread: PositiveFloat = BY_MODEL
+    data_spread: Positive = BY_MODEL
     """The standard deviation that the path assumes of the data."""
     time_sampler: Literal["uniform", "lognormal"] = BY_MODEL
     """How start times are drawn."""
@@ -71,7 +80,7 @@ class FlowMapSettings(MethodSettings):
     """Between a prediction and its target. lpips needs pixels and the lpips extra."""
     adaptive_power: Share = BY_MODEL
     """Each sample's loss is divided by itself plus --adaptive-constant, to this power."""
-    adaptive_constant: PositiveFloat = BY_MODEL
+    adaptive_constant: Positive = BY_MODEL
     """See --adaptive-power."""
     learned_weighting: bool = BY_MODEL
     """Divide the loss by a learned estimate of its size at each time."""
@@ -305,7 +314,7 @@ class EscSettings(MeanFlowSettings):
 
     plug_in_share: Share = BY_MODEL
     """Share of samples whose velocity is the plug-in one, over the samples of their pass."""
-    class_group_size: Annotated[int, Field(ge=1)] = BY_MODEL
+    class_group_size: BatchSize = BY_MODEL
     """Batches consist of groups of one class and this size; 1 turns that off."""
 
     @property

@@ -5,17 +5,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.files import read_json
 from lcm_toolkit.methods import flow_settings
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.settings import BY_MODEL, Location, read_config
+from lcm_toolkit.methods.base_settings import MethodSettings, Outcome
+from lcm_toolkit.settings import (
+    BY_MODEL,
+    Count,
+    CountOrZero,
+    Location,
+    NonNegative,
+    Positive,
+    read_config,
+)
 
 # What a consistency pair costs in forward passes, by solver.
 PAIR_PASSES = {"ddim": 6, "heun": 8}
@@ -28,7 +33,7 @@ class LcmSettings(MethodSettings):
     implementation = "lcm_toolkit.methods.lcm:LatentConsistency"
     uses_lora = False
 
-    skip_steps: PositiveInt = BY_MODEL
+    skip_steps: Count = BY_MODEL
     """Timesteps that the teacher crosses in one step: the paper's k."""
     solver: Literal["ddim", "heun"] = BY_MODEL
     """For that step. The paper's is ddim; heun is of second order, and calls the teacher twice."""
@@ -36,7 +41,7 @@ class LcmSettings(MethodSettings):
     """Distance to the target. The paper's is huber; whole-huber takes a sample as one vector."""
     noise_discount: Annotated[float, Field(ge=0, le=2)] = BY_MODEL
     """Where noise exceeds signal, divides the loss by their ratio to this power. The paper's: 0."""
-    huber_c: PositiveFloat = 0.001
+    huber_c: Positive = 0.001
     """Width of the Huber loss's quadratic part."""
 
     @property
@@ -58,9 +63,9 @@ class AdversarialSettings(MethodSettings):
     """The student's four: those that LCMScheduler visits, or the paper's 999, 749, 499 and 249."""
     one_step_share: Annotated[float, Field(gt=0, le=1)] = BY_MODEL
     """Share of training that starts from pure noise. The other three timesteps split the rest."""
-    critic_learning_rate: PositiveFloat = BY_MODEL
+    critic_learning_rate: Positive = BY_MODEL
     """Peak learning rate of the discriminator or critic."""
-    adversarial_weight: NonNegativeFloat = BY_MODEL
+    adversarial_weight: NonNegative = BY_MODEL
     """Weight of the student's adversarial loss."""
 
     @model_validator(mode="after")
@@ -90,7 +95,7 @@ class AddSettings(AdversarialSettings):
     implementation = "lcm_toolkit.methods.add:AdversarialDiffusion"
     decodes_per_sample = 5
 
-    distillation_weight: NonNegativeFloat = 2.5
+    distillation_weight: NonNegative = 2.5
     """Weight of the score distillation loss."""
     weighting: Literal["exponential", "sds", "nfsd"] = BY_MODEL
     """How that loss counts each noise level: exponential, sds or nfsd."""
@@ -98,11 +103,11 @@ class AddSettings(AdversarialSettings):
     """Where that loss is taken: pixels or latents."""
     colour_jitter: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
     """Strength of the colour changes in the pictures that the heads see; 1 is DiffAugment's."""
-    r1_weight: NonNegativeFloat = 1e-5
+    r1_weight: NonNegative = 1e-5
     """Weight of the penalty on the heads' slopes."""
     discriminator: Location = "facebook/dinov2-small"
     """Hub id or folder of the frozen DINOv2 under the heads."""
-    discriminator_size: PositiveInt = BY_MODEL
+    discriminator_size: Annotated[int, Field(ge=1, le=2048)] = BY_MODEL
     """Side of the pictures that it sees: a multiple of 14."""
     clip_model: str | None = None
     """An open_clip model (hf-hub:ID) to read the heads' prompts. Default: the teacher's own."""
@@ -127,7 +132,7 @@ class Dmd2Settings(AdversarialSettings):
     method = "dmd2"
     implementation = "lcm_toolkit.methods.dmd2:DistributionMatching"
 
-    max_grad_norm: PositiveFloat = 10.0
+    max_grad_norm: Positive = 10.0
     """Gradients are clipped to this norm."""
     critic_steps: Annotated[int, Field(ge=1, le=100)] = BY_MODEL
     """Batches that the critic learns from for each of the student's."""
@@ -150,15 +155,15 @@ class AutoSettings(Dmd2Settings, LcmSettings):
 
     method = "auto"
 
-    max_grad_norm: PositiveFloat = 0.01
+    max_grad_norm: Positive = 0.01
     """Gradients are clipped to this norm. Both losses' exceed it, so Adam sees them at one size."""
-    min_batches: NonNegativeInt = BY_MODEL
+    min_batches: CountOrZero = BY_MODEL
     """A default --batch-size is halved, down to 2, until --max-minutes buys this many batches."""
     finish_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
     """Share of the run that goes to the finish by distribution matching; 0 for none."""
-    earliest_finish: NonNegativeInt = BY_MODEL
+    earliest_finish: CountOrZero = BY_MODEL
     """The finish never starts before this step, so a short run has none."""
-    finish_learning_rate: PositiveFloat = BY_MODEL
+    finish_learning_rate: Positive = BY_MODEL
     """The student's peak learning rate in the finish."""
     finish_guidance_share: Annotated[float, Field(ge=0, le=1)] = BY_MODEL
     """How much of the guidance above 1 the finish keeps: matching amplifies it."""
@@ -168,6 +173,20 @@ class AutoSettings(Dmd2Settings, LcmSettings):
         while samples < size * self.min_batches and size // 2 >= max(2, processes):
             size //= 2
         return size
+
+    def outcome(self, log: list[dict[str, Any]]) -> Outcome:
+        steps, finish = (sum(name in row for row in log) for name in ("loss", "critic_loss"))
+        unused = ("timesteps", "critic_learning_rate", "critic_steps", "adversarial_weight")
+        shown = {"finish_share": round(finish / max(1, steps), 2)} | dict.fromkeys(
+            () if finish else unused
+        )
+        is_cut = self.finish_share and steps * (1 - self.finish_share) < self.earliest_finish
+        return Outcome(
+            shown,
+            f"{f'Only {finish}' if finish else 'None'} of the {steps} steps went to the finish by "
+            f"distribution matching, which never starts before step {self.earliest_finish} "
+            "(--earliest-finish)." * bool(is_cut),
+        )
 
     @property
     def implementation(self) -> str:  # type: ignore[override]
@@ -209,6 +228,13 @@ def brought_up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
     return ({"solver": "ddim", "noise_discount": 0.0} if is_auto_record else {}) | stored
 
 
+def _is_bought(stored: dict[str, Any], config: Path) -> bool:
+    """Whether a run wrote this --max-samples, as what its own limits came to."""
+    record = config.expanduser().with_name("run.json")
+    is_recorded = config.name == "config.yaml" and "max_samples" in stored and record.is_file()
+    return is_recorded and read_json(record).get("settings", {}).get("max_samples", 0) is None
+
+
 def training_settings(
     method: str, config: str | Path | None = None, **given: Any
 ) -> MethodSettings:
@@ -219,6 +245,8 @@ def training_settings(
     if (stored_method := stored.pop("method", method)) != method:
         raise ToolkitError(f"{config} is for the method {stored_method}, not {method}.")
     given = {name: value for name, value in given.items() if value is not None}
+    if config and given.keys() & {"max_steps", "max_minutes"} and _is_bought(stored, Path(config)):
+        del stored["max_samples"]
     if "max_minutes" in given:
         stored.pop("max_steps", None)
     if "lora_rank" in given and stored.get("lora_alpha") == stored.get("lora_rank"):

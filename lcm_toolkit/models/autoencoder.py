@@ -49,7 +49,8 @@ class Autoencoder:
                 setattr(vae, without, None)
             self.vae = Streamliner(self.dtype, fuse=can_fuse(device)).twin(vae.to(device))
             config = self.vae.config
-            self.centre = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
+            centre = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
+            self.centre = centre + family.latent_shift
             spread = torch.tensor(config.latents_std or [1.0], device=device).view(-1, 1, 1)
             self.scale = config.scaling_factor / spread
 

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.files import digest
 from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT, bake_guidance
 from lcm_toolkit.models.families import Family, Flow
 from lcm_toolkit.models.lora import LoraFactors, factor_names, load_lora
@@ -47,6 +48,13 @@ class EarlierStudent:
         if any(name.startswith(("lora_te", "text_encoder")) for name in names):
             raise ToolkitError(f"--init {self.name} changes the text encoder; use --style-lora.")
         return max(ranks)
+
+    def digest(self) -> str:
+        return (
+            self.pipeline.weights_digest("unet")
+            if self.pipeline
+            else digest([lora_file_of(self.name)])
+        )
 
     def rank_for(self, asked: int | None, usual: int) -> int:
         """The rank of a run that can hold this student."""

@@ -124,6 +124,11 @@ class Family:
         return self.source.downscale()
 
     @property
+    def latent_shift(self) -> float:
+        """Subtracted from the VAE's latents before they are scaled. SD pipelines apply none."""
+        return 0.0
+
+    @property
     def native_resolution(self) -> int:
         size = self.skeleton.config.sample_size
         if not isinstance(size, int):
@@ -254,6 +259,12 @@ class Flow(Family):
         if isinstance(self.source, Preset):
             return self.source.classes
         return training_of(self.flow).get("classes", [])
+
+    @property
+    def latent_shift(self) -> float:
+        if isinstance(self.source, Preset):
+            return self.source.latent_shift or 0.0
+        return training_of(self.flow).get("latent_shift", 0.0)
 
     def prompt_encoder(
         self, device: torch.device, dtype: torch.dtype

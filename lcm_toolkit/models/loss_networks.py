@@ -1,10 +1,12 @@
 """Small networks that weigh or measure a flow-map loss."""
 
+from pathlib import Path
+
 import torch
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 from torch.nn import functional
-lazy from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
+lazy from torchmetrics.functional.image import lpips
 
 from lcm_toolkit.errors import ToolkitError, first_line
 
@@ -29,9 +31,12 @@ class Lpips:
 
     def __init__(self, device: torch.device) -> None:
         try:  # the metric around this network reads values back, which a CUDA graph cannot
-            self.network = LearnedPerceptualImagePatchSimilarity("vgg").net
+            self.network = lpips._NoTrainLpips(pretrained=False, net="vgg")
         except OSError as error:
             raise ToolkitError(f"Cannot fetch LPIPS's VGG weights: {first_line(error)}.") from error
+        # Part of the installed package, in a format too old for torch's restricted loader.
+        file = Path(lpips.__file__).with_name("lpips_models") / "vgg.pth"
+        self.network.load_state_dict(torch.load(file, "cpu", weights_only=False), strict=False)
         self.network.requires_grad_(False).eval().to(device)
 
     def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from lcm_toolkit.models.lora import with_adapters
 from lcm_toolkit.pipelines.scheduling_flow_map import FlowMapScheduler
 from lcm_toolkit.runtime.attention import kernel_for, set_attention
 from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
+from lcm_toolkit.runtime.rewrites import pack_projections
 from lcm_toolkit.runtime.sharding import own_slice, shard
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
@@ -136,6 +137,8 @@ def build_networks(
     if span:
         mask = smooth_guidance_features(span if settings.guidance_boost > 1 else 0)
     frozen = _placed(family.source.load("unet", dtype), device) if settings.teacher else None
+    if frozen:
+        pack_projections(frozen)
     unets = _learners(family, settings, frozen, start, mask)
     decays = {"target": settings.ema_decay, EXPORTED: settings.exported_average}
     averaged = [role for role, decay in decays.items() if decay]

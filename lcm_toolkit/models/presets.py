@@ -9,8 +9,8 @@ import torch
 from diffusers import UNet2DConditionModel
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.models.source import ModelSource
-from lcm_toolkit.models.teacher import LoneVae, Teacher
+from lcm_toolkit.models.source import LoneModel, ModelSource, Variants
+from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.pipelines.sit import SiT
 
 # Width, depth and heads. All but t are DiT's.
@@ -50,11 +50,14 @@ class Preset(ModelSource):
         self.name, self.repo_id, self.classes = settings.model, None, classes
         if settings.vae and Path(settings.vae).is_file():
             raise ToolkitError("With --model, --vae is a Hub id or a folder, not a single file.")
-        self._vae = LoneVae(settings.vae) if settings.vae else None
+        self.variants, self.latent_shift = Variants(), settings.latent_shift
+        self._vae = LoneModel(settings.vae, "vae", self.variants) if settings.vae else None
         self.index = self._vae.index if self._vae else {}
         channels, downscale = settings.channels or 3, self.downscale()
         if self._vae:
             channels = self._vae.config("vae").get("latent_channels", 4)
+            if self.latent_shift is None:
+                self.latent_shift = self._vae.config("vae").get("shift_factor")
         self._config: dict[str, Any] = {
             "sample_size": max(1, (settings.resolution or USUAL_SIDE * downscale) // downscale),
             "in_channels": channels,

@@ -1,21 +1,21 @@
 """A model's files, in a local folder or on the Hub. No code among them is ever run."""
 
-import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from diffusers import ModelMixin
 from safetensors import SafetensorError
 
 from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.files import read_json
+from lcm_toolkit.files import digest, read_json
+from lcm_toolkit.models.repository import Repository
+from lcm_toolkit.models.weights import read_model
 from lcm_toolkit.settings import BUNDLED
 
 BUNDLED_FOLDER = Path(__file__).resolve().parents[1] / "demo" / "teacher"
@@ -30,21 +30,40 @@ LIBRARIES = {
     "scheduling_flow_map": "lcm_toolkit.pipelines.scheduling_flow_map",
     "sit": "lcm_toolkit.pipelines.sit",
 }
-# A component's weight files in order of preference, with the variant that loads them.
-WEIGHT_FILES = (
-    (("*model.safetensors", "*model-*-of-?????.safetensors"), None),
-    (("*model.fp16*.safetensors",), "fp16"),
-    (("*model.bin",), None),
-)
+WEIGHTED = ("unet", "vae", "text_encoder", "text_encoder_2")
+# A component's weight files, by variant.
+WEIGHT_FILES = {
+    "full": ("*model.safetensors", "*model-*-of-?????.safetensors"),
+    "fp16": ("*model.fp16*.safetensors",),
+    "bin": ("*model.bin",),
+    "fp16.bin": ("*model.fp16.bin",),
+}
+LONE_CLASSES = {
+    "vae": "AutoencoderKL",
+    "unet": "UNet2DConditionModel",
+    "controlnet": "ControlNetModel",
+}
+# No LoRA without that word in its name is fetched above this size: it would be a checkpoint.
+MAX_UNNAMED_LORA = 1_900_000_000
+
+
+@dataclass
+class Variants:
+    """Which of a component's weight files are read. Cached ones come before any download."""
+
+    # Whether fp16 files suffice even for what is not loaded in half precision.
+    half: bool = False
+    # By component. A choice stands, so that a run's digests and weights agree.
+    chosen: dict[str, str] = field(default_factory=dict)
 
 
 class ModelSource:
     """Configs are fetched at once, and each component's weights on first use."""
 
-    def __init__(self, name: str | Path) -> None:
-        self.name = str(name)
+    def __init__(self, name: str | Path, variants: Variants | None = None) -> None:
+        self.name, self.variants = str(name), variants or Variants()
         self.repo_id: str | None = None
-        self._commit: str | None = None
+        self._repository: Repository | None = None
         self._digests: dict[str, str] = {}
         path = Path(name).expanduser()
         if self.name == BUNDLED:
@@ -55,9 +74,10 @@ class ModelSource:
         elif path.exists():
             raise ToolkitError(f"{name} is a file; give a diffusers folder or a Hub id.")
         elif HUB_ID.fullmatch(self.name):
-            self.repo_id = self.name
-            self.folder = self._download(["*.json", "tokenizer*/*", "README.md"])
-            self._commit = self.folder.name
+            self._repository = Repository(
+                self.name, "model", ["*.json", "tokenizer*/*", "README.md"]
+            )
+            self.repo_id, self.folder = self.name, self._repository.folder
         else:
             raise ToolkitError(f"There is no folder {name}, and it is not a Hub id (owner/name).")
 
@@ -70,6 +90,11 @@ class ModelSource:
     @property
     def is_pipeline(self) -> bool:
         return (self.folder / "model_index.json").is_file()
+
+    @property
+    def is_bare_unet(self) -> bool:
+        config = self.folder / "config.json"
+        return config.is_file() and read_json(config).get("_class_name") == LONE_CLASSES["unet"]
 
     def has(self, component: str) -> bool:
         entry = self.index.get(component)
@@ -102,24 +127,32 @@ class ModelSource:
         try:
             if not issubclass(loader, torch.nn.Module):
                 return loader.from_pretrained(folder)
-            files, variant = self._weights(component)
-            model, found = loader.from_pretrained(
-                folder,
-                dtype=dtype,
-                variant=variant,
-                use_safetensors=files[0].suffix == ".safetensors",
-                output_loading_info=True,
-                # A mapped file would stay in memory beside the U-Net's rearranged weights.
-                **({"disable_mmap": True} if component == "unet" else {}),
+            files = self.weight_files(component, dtype != torch.float32)
+            is_safetensors, config = (
+                files[0].suffix == ".safetensors",
+                read_json(folder / "config.json"),
             )
+            if (
+                issubclass(loader, ModelMixin)
+                and is_safetensors
+                and "quantization_config" not in config
+            ):
+                model, missing = read_model(loader, config, files, dtype)
+            else:
+                model, found = loader.from_pretrained(
+                    folder,
+                    dtype=dtype,
+                    variant="fp16" if ".fp16" in files[0].name else None,
+                    use_safetensors=is_safetensors,
+                    output_loading_info=True,
+                )
+                missing = found["missing_keys"]
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise ToolkitError(
                 f"Cannot load the {component} of {self.name}: {first_line(error)}."
             ) from error
-        if found["missing_keys"]:
-            raise ToolkitError(
-                f"The {component} of {self.name} lacks the weight {min(found['missing_keys'])}."
-            )
+        if missing:
+            raise ToolkitError(f"The {component} of {self.name} lacks the weight {min(missing)}.")
         return model.requires_grad_(False).eval()
 
     def downscale(self) -> int:
@@ -128,7 +161,7 @@ class ModelSource:
     def weights_digest(self, component: str) -> str:
         """The same for the same weight files, wherever they are and whatever their commit."""
         if component not in self._digests:
-            self._digests[component] = digest(self._weights(component)[0])
+            self._digests[component] = digest(self.weight_files(component))
         return self._digests[component]
 
     @cache  # noqa: B019 (few sources exist, and they hold no tensors)
@@ -142,69 +175,76 @@ class ModelSource:
                 parts.append(self.weights_digest(component))
         return "-".join(parts)
 
-    def fetch(self, patterns: Sequence[str]) -> list[Path]:
-        """Return the files that match, downloading them if need be."""
-        if self.repo_id:
-            self._download(patterns)
-        matches = {file for pattern in patterns for file in self.folder.glob(pattern)}
-        return sorted(file for file in matches if not file.name.startswith("."))
-
     def folder_of(self, component: str) -> Path:
         """Early pixel pipelines keep their U-Net and scheduler at the top level."""
         folder = self.folder / component
         return folder if folder.is_dir() or self.has("vae") else self.folder
 
-    def _weights(self, component: str) -> tuple[list[Path], str | None]:
-        inside = self.folder_of(component).relative_to(self.folder)
-        for patterns, variant in WEIGHT_FILES:
-            if files := self.fetch([(inside / pattern).as_posix() for pattern in patterns]):
-                return files, variant
-        raise ToolkitError(f"{self.name} has no weights for its {component}.")
+    def marks(self) -> dict[str, Any]:
+        """Where a student finds it again, by setting."""
+        return {}
 
-    def _download(self, patterns: Sequence[str]) -> Path:
-        with hub_errors(self.name, "model"):
-            return Path(
-                snapshot_download(self.name, revision=self._commit, allow_patterns=list(patterns))
+    def weight_files(self, component: str, half: bool = False) -> list[Path]:
+        inside, variants = self.folder_of(component).relative_to(self.folder), self.variants
+        found = {
+            variant: names
+            for variant, patterns in WEIGHT_FILES.items()
+            if (names := self._matching([(inside / x).as_posix() for x in patterns]))
+        }
+        if not found:
+            raise ToolkitError(f"{self.name} has no weights for its {component}.")
+
+        def drawbacks(variant: str) -> tuple[bool, ...]:
+            return (
+                variant != variants.chosen.get(component),
+                bool(self._repository and not all(map(self._repository.is_cached, found[variant]))),
+                variant.endswith("bin"),
+                variant.startswith("fp16") != (half or variants.half),
             )
 
+        variants.chosen[component] = min(found, key=drawbacks)
+        return self._fetch(found[variants.chosen[component]])
 
-@contextmanager
-def hub_errors(name: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except GatedRepoError as error:
-        raise ToolkitError(
-            f"{name} is gated: accept its terms on the Hub, then run `hf auth login`."
-        ) from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
-        raise ToolkitError(
-            f"{name} is neither a folder nor a Hub {kind} that you can read "
-            "(`hf auth login` opens private ones)."
-        ) from error
-    except ToolkitError:
-        raise
-    except Exception as error:  # the HTTP client's errors share no base with the Hub's
-        raise ToolkitError(
-            f"{name} is not a folder, and the Hub did not supply it: {first_line(error)}."
-        ) from error
+    def lora_file(self) -> Path:
+        """The one LoRA that it holds. Nothing else is fetched."""
+        for pattern in (
+            () if self.is_bare_unet else (LORA_FILE, "*lora*.safetensors", "*.safetensors")
+        ):
+            if len(names := self._matching([pattern])) > 1:
+                raise ToolkitError(f"{self.name} holds several .safetensors files; name one.")
+            entry = names and self._repository and self._repository.files[names[0]]
+            if entry and entry.size > MAX_UNNAMED_LORA and "lora" not in names[0].lower():
+                raise ToolkitError(f"{self.name} holds a whole checkpoint, {names[0]}, not a LoRA.")
+            if names:
+                return self._fetch(names)[0]
+        raise ToolkitError(f"{self.name} holds no pipeline and no LoRA.")
+
+    def _matching(self, patterns: Sequence[str]) -> list[str]:
+        if self._repository:
+            listed = map(PurePosixPath, self._repository.files)
+            paths: Any = [path for path in listed if any(map(path.full_match, patterns))]
+        else:
+            paths = [x.relative_to(self.folder) for p in patterns for x in self.folder.glob(p)]
+        return sorted({path.as_posix() for path in paths if not path.name.startswith(".")})
+
+    def _fetch(self, names: Sequence[str]) -> list[Path]:
+        return (
+            self._repository.fetch(names) if self._repository else [self.folder / x for x in names]
+        )
+
+
+class LoneModel(ModelSource):
+    """One component, in a repository of its own or in a pipeline's."""
+
+    def __init__(self, name: str | Path, component: str, variants: Variants | None = None) -> None:
+        super().__init__(name, variants)
+        self.index = {component: ["diffusers", LONE_CLASSES[component]]}
+
+    def folder_of(self, component: str) -> Path:
+        return self.folder / component if self.is_pipeline else self.folder
 
 
 def lora_file_of(name: str | Path) -> Path:
     """The file itself, or the one LoRA in a folder or Hub repository."""
-    if Path(name).expanduser().is_file():
-        return Path(name).expanduser()
-    source = ModelSource(name)
-    for pattern in (LORA_FILE, "*lora*.safetensors", "*.safetensors"):
-        if files := source.fetch([pattern]):
-            if len(files) > 1:
-                raise ToolkitError(f"{name} holds several .safetensors files; name one.")
-            return files[0]
-    raise ToolkitError(f"{name} holds no pipeline and no LoRA.")
-
-
-def digest(files: Sequence[Path]) -> str:
-    total = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            total.update(hashlib.file_digest(stream, "sha256").digest())
-    return total.hexdigest()
+    path = Path(name).expanduser()
+    return path if path.is_file() else ModelSource(name).lora_file()

@@ -1,34 +1,22 @@
-"""A teacher put together from several places: a single file, another VAE, a style LoRA."""
+"""A teacher put together from several places: a single file, another VAE, style LoRAs."""
 
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import (
-    DDIMScheduler,
-)
+from diffusers import DDIMScheduler
 from diffusers.utils.peft_utils import recurse_remove_peft_layers
 
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.files import digest
 from lcm_toolkit.models.lora import load_lora
+from lcm_toolkit.models.marks import mark_of
 from lcm_toolkit.models.single_file import SingleFile
-from lcm_toolkit.models.source import ModelSource, digest, lora_file_of
+from lcm_toolkit.models.source import WEIGHTED, LoneModel, ModelSource, lora_file_of
 from lcm_toolkit.settings import TeacherSettings
 
-WEIGHTED = ("unet", "vae", "text_encoder", "text_encoder_2")
 SD_LATENT_SCALE = 0.18215  # what an old config leaves unsaid
-
-
-class LoneVae(ModelSource):
-    """A VAE's own repository, or the VAE of a pipeline."""
-
-    @cached_property
-    def index(self) -> dict[str, Any]:
-        return {"vae": ["diffusers", "AutoencoderKL"]}
-
-    def folder_of(self, component: str) -> Path:
-        return self.folder / component if self.is_pipeline else self.folder
 
 
 class Teacher(ModelSource):
@@ -54,36 +42,33 @@ class Teacher(ModelSource):
             settings.vae or settings.style_lora or settings.negative_prompt
         ):
             raise ToolkitError("A pixel teacher takes no --vae, --style-lora or --negative-prompt.")
-        self._vae: LoneVae | SingleFile | None = None
-        if settings.vae:
-            self._vae = (
-                SingleFile(Path(settings.vae))
-                if Path(settings.vae).is_file()
-                else LoneVae(settings.vae)
-            )
+        self._vae: LoneModel | SingleFile | None = None
+        if settings.vae and Path(settings.vae).is_file():
+            self._vae = SingleFile(Path(settings.vae))
+        elif settings.vae:
+            self._vae = LoneModel(settings.vae, "vae", self.variants)
 
     @cached_property
-    def _style(self) -> Path | None:
-        return lora_file_of(self.settings.style_lora) if self.settings.style_lora else None
+    def styles(self) -> list[tuple[Path, float]]:
+        """Each style LoRA's file and weight."""
+        files, weights = map(lora_file_of, self.settings.style_lora), self.settings.style_weights
+        return list(zip(files, weights, strict=True))
 
     def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
         if component == "scheduler":
             return self._corrected(super().load(component))
         if component == "vae" and isinstance(self._vae, SingleFile):
             return self._vae.load(self, component, dtype)
-        if component == "vae" and isinstance(self._vae, LoneVae):
+        if component == "vae" and isinstance(self._vae, LoneModel):
             return self._fitted(self._vae.load(component, dtype))
         if component not in WEIGHTED:
             return super().load(component, dtype)
-        styled = self._style and component != "vae"
-        working = torch.float32 if styled else dtype
         model = (
-            self.file.load(self, component, working)
-            if self.file
-            else super().load(component, working)
+            self.file.load(self, component, dtype) if self.file else super().load(component, dtype)
         )
-        # diffusers' own `to` warns about every cast.
-        return torch.nn.Module.to(self._with_style(model, component), dtype) if styled else model
+        for style in () if component == "vae" else self.styles:
+            self._merge_style(model, component, *style)
+        return model
 
     def weights_digest(self, component: str) -> str:
         if component == "vae" and self._vae:
@@ -93,9 +78,33 @@ class Teacher(ModelSource):
                 else self._vae.fingerprint("vae")
             )
         own = self.file.digest if self.file else super().weights_digest(component)
-        if self._style and component != "vae":
-            return f"{own}+{self.settings.style_weight}*{digest([self._style])}"
-        return own
+        return own if component == "vae" else own + self.style_digest
+
+    @cached_property
+    def style_digest(self) -> str:
+        return "".join(f"+{weight}*{digest([file])}" for file, weight in self.styles)
+
+    def marks(self) -> dict[str, Any]:
+        """Its locations, with a mark in place of each that is local."""
+
+        def marked(name: str, files: Any) -> Any:
+            place = Path(name)
+            if not place.is_absolute():
+                return name
+            return mark_of(place, [place]) if place.is_file() else mark_of(place.resolve(), files())
+
+        settings, vae = self.settings, self._vae
+        own = [x for x in WEIGHTED if self.has(x) and not (x == "vae" and vae)]
+        marks = {
+            "teacher": marked(settings.teacher, lambda: [*self.weight_files(x) for x in own]),
+            "style_lora": [marked(x, lambda x=x: [lora_file_of(x)]) for x in settings.style_lora],
+        }
+        if settings.vae:
+            marks["vae"] = marked(settings.vae, lambda: vae.weight_files("vae"))  # type: ignore[union-attr]
+        if settings.teacher_config:
+            configs = [self.folder_of(x) / "config.json" for x in own]
+            marks["teacher_config"] = marked(settings.teacher_config, lambda: configs)
+        return marks
 
     def _corrected(self, scheduler: Any) -> Any:
         chosen = {
@@ -104,12 +113,8 @@ class Teacher(ModelSource):
         }
         changes = self.file.prediction() if self.file else {}
         changes |= {name: value for name, value in chosen.items() if value is not None}
-        if not changes:
-            return scheduler
-        # SD1.5's own scheduler class knows nothing of zero SNR.
-        kind = DDIMScheduler if changes.get("rescale_betas_zero_snr") else type(scheduler)
-        config = {k: v for k, v in scheduler.config.items() if k != "_use_default_values"}
-        return kind.from_config(config | changes)
+        changes = {k: v for k, v in changes.items() if v != scheduler.config.get(k, False)}
+        return reconfigured(scheduler, changes) if changes else scheduler
 
     def _fitted(self, vae: Any) -> Any:
         """The U-Net decides how latents are scaled, whatever another VAE's config says."""
@@ -120,12 +125,40 @@ class Teacher(ModelSource):
         vae.register_to_config(scaling_factor=own.get("scaling_factor", SD_LATENT_SCALE))
         return vae
 
-    def _with_style(self, model: Any, component: str) -> Any:
-        assert self._style
-        for layer in load_lora(self, self._style, model, component).values():
-            layer.scale_layer(self.settings.style_weight)
-            layer.merge()
+    def _merge_style(self, model: Any, component: str, file: Path, weight: float) -> None:
+        dtype = model.dtype
+        for layer in load_lora(self, file, model, component).values():
+            layer.scale_layer(weight)
+            layer.float().merge()
+            layer.to(dtype)
         recurse_remove_peft_layers(model)
         vars(model).pop("peft_config", None)
         model._hf_peft_config_loaded = False
-        return model.requires_grad_(False)
+        model.requires_grad_(False)
+
+
+class WithOtherUnet(Teacher):
+    """A repository that holds only a U-Net, with the other parts of its base."""
+
+    def __init__(self, settings: TeacherSettings, name: str | Path) -> None:
+        super().__init__(settings)
+        self._unet = LoneModel(name, "unet", self.variants)
+        keys = ("cross_attention_dim", "addition_embed_type")
+        if any(self.config("unet").get(x) != Teacher.config(self, "unet").get(x) for x in keys):
+            raise ToolkitError(f"The U-Net {name} does not fit the base model {self.name}.")
+
+    def config(self, component: str) -> dict[str, Any]:
+        return self._unet.config(component) if component == "unet" else super().config(component)
+
+    def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
+        load = self._unet.load if component == "unet" else super().load
+        return load(component, dtype)
+
+
+def reconfigured(scheduler: Any, changes: dict[str, Any]) -> Any:
+    # SD1.5's own scheduler class knows nothing of zero SNR.
+    is_unable = (
+        changes.get("rescale_betas_zero_snr") and "rescale_betas_zero_snr" not in scheduler.config
+    )
+    config = {k: v for k, v in scheduler.config.items() if k != "_use_default_values"}
+    return (DDIMScheduler if is_unable else type(scheduler)).from_config(config | changes)

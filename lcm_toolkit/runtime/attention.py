@@ -80,8 +80,8 @@ def choose_backend(requested: str, width: int, device: torch.device, dtype: torc
         if requested == "auto":
             return "sdpa"
         raise ToolkitError(
-            f"xformers attention cannot run here ({first_line(error)}); use sdpa, or install the "
-            "xformers extra on a CUDA machine."
+            f"xformers attention cannot run here ({first_line(error)}); use sdpa or, on a CUDA "
+            "machine, install the xformers extra."
         ) from error
     sdpa = functional.scaled_dot_product_attention
     faster = requested == "xformers" or seconds < 0.95 * _seconds(sdpa, width, device, dtype)

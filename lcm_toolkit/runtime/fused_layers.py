@@ -103,12 +103,15 @@ def _is_plain_resnet(block: Any) -> bool:
     unusual = block.upsample or block.downsample or block.skip_time_act
     known = all(type(conv) in (nn.Conv2d, LowRankConv) for conv in (block.conv1, block.conv2))
     shortcut = block.conv_shortcut is None or type(block.conv_shortcut) in (nn.Conv2d, OnPixels)
-    return usual and known and shortcut and not unusual and isinstance(block.nonlinearity, nn.SiLU)
+    parts = (block.norm1, block.norm2, block.nonlinearity)
+    is_stock = tuple(map(type, parts)) == (nn.GroupNorm, nn.GroupNorm, nn.SiLU)
+    return usual and known and shortcut and is_stock and not unusual
 
 
 def _is_plain_transformer(model: Any) -> bool:
     projections = (model.proj_in, model.proj_out)
-    return model.use_linear_projection or {*map(type, projections)} <= {nn.Conv2d, OnPixels}
+    on_rows = model.use_linear_projection or {*map(type, projections)} <= {nn.Conv2d, OnPixels}
+    return on_rows and type(model.norm) is nn.GroupNorm
 
 
 def fused(module: Any) -> nn.Module:

@@ -1,5 +1,8 @@
 """Which device and number format to compute in."""
 
+import platform
+import re
+import sys
 from contextlib import AbstractContextManager
 
 import psutil
@@ -11,12 +14,22 @@ from lcm_toolkit.errors import ToolkitError
 DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+# AMD GPUs with bf16 instructions: CDNA, and RDNA 3 or later. torch says that all have them.
+AMD_BF16 = re.compile(r"gfx(908|90a|9[4-9].|1[1-9]..)\b")
+
+
 def default_device() -> torch.device:
+    """For training and inference alike. Flow maps need fp64, which a Mac's GPU lacks."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def has_bf16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cuda":
+        return True
+    properties = torch.cuda.get_device_properties(device)
+    return (
+        bool(AMD_BF16.match(properties.gcnArchName)) if torch.version.hip else properties.major >= 8
+    )
 
 
 def training_precision(
@@ -39,6 +52,16 @@ def training_precision(
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
     """Without its cache of cast weights, which a CUDA graph cannot hold."""
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def forbid_spilling(device: torch.device) -> None:
+    """Make a full GPU raise. Under Windows and WSL its driver would go on in RAM, far slower."""
+    is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
+    if device.type == "cuda" and is_windows:
+        free, total = torch.cuda.mem_get_info(device)
+        share = (free + torch.cuda.memory_reserved(device)) / total
+        allowed = torch.cuda.get_per_process_memory_fraction(device.index)
+        torch.cuda.set_per_process_memory_fraction(min(share, allowed), device.index)
 
 
 def device_memory(device: torch.device) -> int:

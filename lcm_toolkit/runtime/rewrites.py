@@ -1,9 +1,11 @@
 """Layers that compute what diffusers' own do, in fewer and larger operations, on any device."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
+from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,6 +19,34 @@ def folded(weight: Tensor) -> Tensor:
     rows = padded[:, :, 1:] + padded[:, :, :-1]
     summed = (rows[..., 1:] + rows[..., :-1]).flip(2, 3).transpose(0, 1)
     return summed.contiguous(memory_format=torch.channels_last)
+
+
+def stacked(*weights: Tensor) -> Tensor:
+    """One matrix of all their rows: a view, if they follow one another in memory."""
+    first, rows = weights[0], sum(map(len, weights))
+    is_packed = all(
+        a.is_contiguous()
+        and b.is_contiguous()
+        and a.untyped_storage() is b.untyped_storage()
+        and a.storage_offset() + a.numel() == b.storage_offset()
+        for a, b in pairwise(weights)
+    )
+    return (
+        first.as_strided((rows, first.shape[1]), first.stride())
+        if is_packed
+        else torch.cat(weights)
+    )
+
+
+def pack_projections(network: nn.Module) -> None:
+    """Lay each attention's frozen projections side by side, so that stacking copies nothing."""
+    for layer in network.modules():
+        if isinstance(layer, Attention):
+            parts = (layer.to_q, layer.to_k, layer.to_v)[layer.is_cross_attention :]
+            weights = [part.weight for part in parts]
+            views = torch.cat(weights).split(list(map(len, weights)))
+            for weight, view in zip(weights, views, strict=True):
+                weight.data = view
 
 
 def doubled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,12 +79,12 @@ class FusedAttention(nn.Module):
     """Attention with one projection of its input, and one of its text if it reads any."""
 
     def __init__(
-        self, attention: Any, stacked: Callable[..., nn.Module], kernel: Kernel, reads_text: bool
+        self, attention: Any, stack: Callable[..., nn.Module], kernel: Kernel, reads_text: bool
     ) -> None:
         super().__init__()
         self.heads, self.kernel, self.to_out = attention.heads, kernel, attention.to_out[0]
         self.to_q = attention.to_q if reads_text else None
-        self.project = stacked(*[attention.to_q, attention.to_k, attention.to_v][reads_text:])
+        self.project = stack(*[attention.to_q, attention.to_k, attention.to_v][reads_text:])
         self.projected_text: Tensor | None = None
 
     def read_text(self, text: Tensor) -> None:

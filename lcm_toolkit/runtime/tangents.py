@@ -1,7 +1,6 @@
 """Exact Jacobian-vector products through a network, in the memory of a forward pass."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +17,16 @@ SCORES_AT_ONCE = 2**24
 def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Fused kernels have no forward-mode rule, and the plain one keeps all scores at once."""
     assert not any(options.values()), "masks, dropout and scales have no rule here"
-    (queries, query_change), (keys, key_change), (values, value_change) = map(
-        unpack_dual, (query, key, value)
-    )
+    # In fp32, as fused kernels are inside: SD2.1's scores overflow half precision.
+    with torch.autocast(query.device.type, enabled=False):
+        output, change = _attention_and_change(
+            *(unpack_dual(x.float()) for x in (query, key, value))
+        )
+    return make_dual(output.to(query.dtype), change.to(query.dtype))
+
+
+def _attention_and_change(query: Any, key: Any, value: Any) -> tuple[Tensor, Tensor]:
+    (queries, query_change), (keys, key_change), (values, value_change) = query, key, value
     keys, scale = keys.transpose(-1, -2), 1 / math.sqrt(queries.shape[-1])
     count = max(1, SCORES_AT_ONCE // (queries.shape[:-2].numel() * keys.shape[-1]))
     outputs, changes = [], []
@@ -35,8 +41,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Ten
         moved = weights * moved
         change = moved @ values - moved.sum(-1, keepdim=True) * outputs[-1]
         changes.append(change if value_change is None else change + weights @ value_change)
-    output = torch.cat(outputs, dim=-2)
-    return make_dual(output, torch.cat(changes, dim=-2).to(output.dtype))
+    return torch.cat(outputs, dim=-2), torch.cat(changes, dim=-2)
 
 
 def _group_norm(
@@ -67,9 +72,7 @@ def with_tangent(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], directions: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The function's value, and its derivative along `directions`. Weights count as constant."""
-    with dual_level(), _OwnRules(), warnings.catch_warnings():
-        # torch loads its own rules with a call that it has deprecated.
-        warnings.filterwarnings("ignore", ".*torch.jit.script")
+    with dual_level(), _OwnRules():
         value, change = unpack_dual(function(*map(make_dual, inputs, directions, strict=True)))
     assert change is not None
     return value, change

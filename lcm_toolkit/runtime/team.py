@@ -1,12 +1,17 @@
 """The processes that share one run."""
 
+from datetime import timedelta
+
 from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import gather_object
+from accelerate.utils import InitProcessGroupKwargs, gather_object
 
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.runtime.precision import default_device
 
 SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+# One process may download a teacher or save a checkpoint while the others wait.
+PATIENCE = timedelta(hours=3)
 
 
 class Team:
@@ -18,6 +23,8 @@ class Team:
             )
         # Teacher and target need autocast too, so the denoisers apply it rather than accelerate.
         self.accelerator = Accelerator(
+            cpu=default_device().type == "cpu",
+            kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
             mixed_precision="no",
             gradient_accumulation_steps=1,
             log_with=trackers or None,

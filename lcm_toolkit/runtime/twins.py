@@ -22,7 +22,8 @@ from lcm_toolkit.console import say
 from lcm_toolkit.errors import first_line
 from lcm_toolkit.runtime.attention import Kernel
 from lcm_toolkit.runtime.low_rank import LowRankConv, LowRankLinear, low_rank
-from lcm_toolkit.runtime.rewrites import FoldedUpsample, FusedAttention, folded
+from lcm_toolkit.runtime.rewrites import FoldedUpsample, FusedAttention, folded, stacked
+from lcm_toolkit.runtime.watch import storage_address
 lazy from lcm_toolkit.runtime.fused_layers import fused
 lazy from lcm_toolkit.runtime.fused_ops import GatedGelu
 
@@ -51,6 +52,11 @@ def _copied(module: nn.Module, convert: Callable[[nn.Parameter], nn.Parameter]) 
     return twin
 
 
+def _geometry(layer: nn.Module) -> list[Any]:
+    names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+    return [getattr(layer, name, None) for name in names]
+
+
 def frozen_twin(module: nn.Module) -> Any:
     """It follows every update of the weights, and passes no gradient to them."""
     twin = _copied(module, lambda parameter: nn.Parameter(parameter.detach(), False))
@@ -73,6 +79,8 @@ class Streamliner:
         live: Iterable[nn.Parameter] = (),
     ) -> None:
         self.dtype, self.kernel, self.fuse, self.live = dtype, kernel, fuse, set(live)
+        # The addresses of the storages whose later edits its twins would not see.
+        self.copied: set[int] = set()
         self._derived: dict[tuple[int, ...], tuple[Any, nn.Parameter]] = {}
 
     def unfused(self) -> Streamliner:
@@ -102,22 +110,31 @@ class Streamliner:
         if weight in self.live:
             return weight
         layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
-        return nn.Parameter(weight.detach().to(self.dtype).contiguous(memory_format=layout), False)
+        held = weight.detach().to(self.dtype).contiguous(memory_format=layout)
+        if storage_address(held) != storage_address(weight):
+            self.copied.add(storage_address(weight))
+        return nn.Parameter(held, False)
 
     def _derive(self, make: Callable[..., Tensor], *sources: Tensor) -> nn.Parameter:
         key = tuple(source.data_ptr() for source in sources)
         if key not in self._derived:  # the sources are kept, so that no address is used again
             self._derived[key] = (sources, self._held(make(*sources)))
+            self.copied.update(map(storage_address, sources))
         return self._derived[key][1]
 
     def _adapted(self, layer: Any) -> nn.Module:
         """Variants such as DoRA stay peft's own."""
         adapters = [] if layer.disable_adapters or layer.merged else layer.active_adapters
         adapters = [name for name in adapters if name in layer.lora_A]
-        unusual = any(name in layer.lora_variant or layer.lora_bias[name] for name in adapters)
-        if unusual or (layer.disable_adapters and layer.merged):
+        base = layer.get_base_layer()
+        is_linear = type(base) in (nn.Linear, nn.Conv2d) and all(
+            _geometry(layer.lora_A[name]) == _geometry(base)
+            and not (name in layer.lora_variant or layer.lora_bias[name])
+            for name in adapters
+        )
+        if not is_linear or (layer.disable_adapters and layer.merged):
             return layer
-        plain = _copied(layer.get_base_layer(), self._held)
+        plain = _copied(base, self._held)
         weight = plain.weight
         for name in adapters:
             down, up, scale = (
@@ -127,6 +144,7 @@ class Streamliner:
             )
             if down in self.live:
                 return low_rank(plain, down, up, scale)
+            self.copied.update(map(storage_address, (base.weight, down, up)))
             update = up.float().flatten(1) @ down.float().flatten(1)
             weight = weight.float() + scale * update.view(weight.shape)
         plain.weight = self._held(weight)
@@ -135,14 +153,22 @@ class Streamliner:
     def _is_plain(self, attention: Any) -> bool:
         if attention is None or not isinstance(attention.processor, AttnProcessor2_0):
             return False
-        extras = (attention.group_norm, attention.norm_cross, attention.norm_q, attention.norm_k)
-        return not any(extras) and all(
-            type(x) in (nn.Linear, LowRankLinear) and x.bias is None and x.weight not in self.live
-            for x in (attention.to_q, attention.to_k, attention.to_v)
+        norms = (attention.group_norm, attention.norm_cross, attention.norm_q, attention.norm_k)
+        extras = (*norms, attention.spatial_norm, attention.residual_connection)
+        is_bare = isinstance(attention.to_out[1], nn.Dropout | nn.Identity) and not any(extras)
+        return (
+            is_bare
+            and attention.rescale_output_factor == 1
+            and all(
+                type(x) in (nn.Linear, LowRankLinear)
+                and x.bias is None
+                and x.weight not in self.live
+                for x in (attention.to_q, attention.to_k, attention.to_v)
+            )
         )
 
     def _stacked(self, *layers: Any) -> nn.Module:
-        weight = self._derive(lambda *parts: torch.cat(parts), *(x.weight for x in layers))
+        weight = self._derive(stacked, *(x.weight for x in layers))
         if isinstance(layers[0], LowRankLinear):
             downs, ups = [x.downs[0] for x in layers], [x.ups[0] for x in layers]
             return LowRankLinear(weight, None, downs, ups, layers[0].scale)
@@ -156,6 +182,6 @@ class Streamliner:
         doubles = upsample.interpolate and upsample.norm is None and type(conv) is nn.Conv2d
         if not doubles or conv.weight in self.live:
             return upsample
-        if (conv.kernel_size, conv.padding_mode) != ((3, 3), "zeros"):
+        if _geometry(conv) != [(3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"]:
             return upsample
         return FoldedUpsample(upsample, self._derive(folded, conv.weight), conv.bias)

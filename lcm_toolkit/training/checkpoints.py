@@ -12,6 +12,7 @@ from torch import Tensor
 from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.files import (
     PARTIAL_PREFIX,
+    as_record,
     atomic,
     read_versioned_json,
     remove,
@@ -72,7 +73,8 @@ class Checkpoints:
         return (self.is_collapsed(last) and self.best()) or last
 
     def state(self, step: int) -> State:
-        return State(**read_versioned_json(self._path(step) / "state.json", FORMAT_VERSION))
+        file = self._path(step) / "state.json"
+        return as_record(State, read_versioned_json(file, FORMAT_VERSION), file)
 
     def tensors(self, step: int, part: str) -> dict[str, Tensor]:
         try:
@@ -95,14 +97,8 @@ class Checkpoints:
                 f"The student's weights became non-finite by step {state.step} and were not "
                 "saved; start again with a lower --learning-rate."
             )
-        try:
-            with atomic(self._path(state.step)) as partial:
-                write_versioned_json(partial / "state.json", FORMAT_VERSION, asdict(state))
-                for part, tensors in parts.items():
-                    plain = {name: x.contiguous() for name, x in tensors.items()}
-                    save_file(plain, partial / f"{part}.safetensors")
-        except (OSError, SafetensorError) as error:
-            raise ToolkitError(
-                f"Cannot write a checkpoint to {self.folder} ({first_line(error)}); the earlier "
-                "ones are intact, so free some space and repeat the command."
-            ) from error
+        with atomic(self._path(state.step)) as partial:
+            write_versioned_json(partial / "state.json", FORMAT_VERSION, asdict(state))
+            for part, tensors in parts.items():
+                plain = {name: x.contiguous() for name, x in tensors.items()}
+                save_file(plain, partial / f"{part}.safetensors")

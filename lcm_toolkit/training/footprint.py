@@ -18,6 +18,7 @@ from lcm_toolkit.pipelines.sit import SiT
 # Left for the framework's own buffers, workspaces and fragmentation.
 USABLE_MEMORY = 0.85
 CHECKPOINTED_SHARE = 0.25
+WIDENED = 1.4
 # What a SiT block keeps per token and channel.
 SIT_NUMBERS = 24
 # Per trained number. Beside Muon, a critic still has AdamW's.
@@ -48,11 +49,14 @@ class Footprint:
         dtype: torch.dtype,
         processes: int,
         extras: Extras,
+        widens: bool = False,
     ) -> Footprint:
+        """With `widens`, norms keep fp32 values, as under CUDA's autocast without Triton."""
         frozen = family.skeleton.num_parameters()
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
         export = 4 * (trained if family.loads_lora_files else frozen)
         activations = _saved_activations(family, settings.resolution)
+        activations = int(activations * (WIDENED if widens else 1))
         if settings.has_critic_denoiser:
             # The student, and the critic on fakes, on reals and frozen.
             trained, activations = 2 * trained, 3 * activations

@@ -1,23 +1,29 @@
 """From a run's checkpoints to what its user takes away."""
 
+from dataclasses import replace
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from lcm_toolkit.console import say
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.report import METRICS_FILE, write_report
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import SHEET_FILE, save_sheet
-from lcm_toolkit.export.card import write_card
+from lcm_toolkit.export.card import CARD_FILE, card_text, with_edits
+from lcm_toolkit.export.hub import Upload, digest_of
 from lcm_toolkit.export.single_file import write_single_file
 from lcm_toolkit.export.student import Student, write_folder, write_lora_file
-from lcm_toolkit.files import remove, visible_entries, write_text
+from lcm_toolkit.files import files_under, read_text, staged, visible_entries, write_text
+from lcm_toolkit.inference.manifest import MANIFEST_FILE, folder_manifest
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.models.families import Family, family_of
 from lcm_toolkit.models.networks import EXPORTED
 from lcm_toolkit.models.presets import source_of
-from lcm_toolkit.settings import ExportSettings
+from lcm_toolkit.settings import ExportSettings, flag
 from lcm_toolkit.training.checkpoints import Checkpoints
+from lcm_toolkit.training.record import RunRecord, model_inputs
 from lcm_toolkit.training.run_folder import RunFolder, as_yaml
 
 
@@ -25,32 +31,91 @@ def finish_run(
     settings: MethodSettings,
     family: Family,
     checkpoints: Checkpoints,
+    record: RunRecord,
     comparison: Comparison | None,
 ) -> None:
     """Export the chosen checkpoint into the run's own folder, with its card and report."""
-    folder, step, last = settings.output, checkpoints.chosen(), checkpoints.steps()[-1]
+    run, step, last = checkpoints.run, checkpoints.chosen(), checkpoints.steps()[-1]
     if step != last:
         say(f"By step {last} different seeds gave nearly one picture, so this is step {step}.")
     student = _student(settings, family, checkpoints, step)
     as_lora = student.fits_lora_file
-    write_folder(student, folder, as_lora)
-    write_card(student, folder, as_lora, comparison)
+    card = edited = card_text(student, as_lora, comparison)
+    if (run.path / CARD_FILE).is_file():
+        # A record of format version 1 has no card, but that differed from this in little else.
+        former = replace(student, step=folder_manifest(run.path).get("step", step))
+        before = record.card or (run.holds_student() and card_text(former, as_lora, comparison))
+        edited = with_edits(card, before or "", read_text(run.path / CARD_FILE))
+    # A time limit is recorded as what it bought, so that the file repeats the run anywhere.
+    bought = {"max_minutes": None, "max_steps": last}
+    if settings.max_minutes:
+        bought["max_samples"] = checkpoints.state(step).samples
+    # A run that was carried on must not keep the pictures and scores of its former end.
+    with run.publishing(record, stale=(SHEET_FILE, METRICS_FILE)) as folder:
+        write_folder(student, folder, as_lora)
+        write_text(folder / CARD_FILE, edited)
+        write_text(folder / "config.yaml", as_yaml(settings.model_copy(update=bought)))
+        write_report(
+            folder, comparison, run.metrics(), checkpoints.best() if step == last else None
+        )
+        if comparison:
+            save_sheet(comparison, folder / SHEET_FILE)
+    record.card, record.finished = card, True
+    run.save_record(record)
     if comparison:
-        save_sheet(comparison, folder / SHEET_FILE)
         say(comparison.verdict())
-    else:  # a run that was carried on must not keep the pictures and scores of its former end
-        for stale in (SHEET_FILE, METRICS_FILE):
-            remove(folder / stale)
-    write_report(
-        folder, comparison, checkpoints.run.metrics(), checkpoints.best() if step == last else None
-    )
-    # The time limit is recorded as what it bought, so that the file repeats the run anywhere.
-    bought = {
-        "max_minutes": None,
-        "max_steps": last,
-        "max_samples": checkpoints.state(step).samples,
-    }
-    write_text(folder / "config.yaml", as_yaml(settings.model_copy(update=bought)))
+
+
+def restore_student(
+    settings: MethodSettings, family: Family, checkpoints: Checkpoints, record: RunRecord
+) -> None:
+    """Export again whichever of a finished run's files are missing or cut short."""
+    run = checkpoints.run
+    manifest = folder_manifest(run.path)
+    needed = [*manifest.get("files", []), MANIFEST_FILE, CARD_FILE]
+    if not (lost := [name for name in needed if not _is_whole(run.path / name)]):
+        return
+    steps = checkpoints.steps()
+    if not steps or (step := manifest.get("step") or checkpoints.chosen()) not in steps:
+        raise ToolkitError(
+            f"{run.path} has lost {lost[0]} and the checkpoint that it came from; restore one of "
+            "them, or choose another --output."
+        )
+    student = _student(settings, family, checkpoints, step)
+    with run.publishing(record) as folder:
+        write_folder(student, folder, student.fits_lora_file)
+        write_text(folder / CARD_FILE, card := card_text(student, student.fits_lora_file, None))
+        for name in files_under(folder):
+            if _is_whole(run.path / name):
+                (folder / name).unlink()
+        record.card = card if CARD_FILE in lost else record.card
+    say(f"Exported step {step} again, since {lost[0]} was missing or damaged.")
+
+
+def _is_whole(file: Path) -> bool:
+    if file.suffix != ".safetensors":
+        return file.is_file() and file.stat().st_size > 0
+    try:
+        with safe_open(file, "pt"):
+            return True
+    except OSError, SafetensorError:
+        return False
+
+
+def upload_for(settings: MethodSettings, record: RunRecord) -> Upload:
+    """Refuses a repository that holds anything else, so it serves as a check before training."""
+    known = {*record.written, *record.uploaded}
+    upload = Upload(settings.output, str(settings.push_to_hub), settings.hub_public, known)
+    record.uploaded = sorted({*record.uploaded, *upload.own.values()})
+    return upload
+
+
+def push_run(settings: MethodSettings, run: RunFolder, record: RunRecord) -> None:
+    upload = upload_for(settings, record)
+    files = upload.contents()
+    record.uploaded = sorted({*record.uploaded, *map(digest_of, files.values())})
+    run.save_record(record)
+    say(f"Uploaded to {upload.push(files)}.")
 
 
 def _student(
@@ -59,8 +124,11 @@ def _student(
     collapsed = checkpoints.is_collapsed(step)
     if collapsed:
         say(f"At step {step} all seeds give nearly one picture; train longer, or use --init.")
+    outcome = settings.outcome([row for row in checkpoints.run.metrics() if row["step"] <= step])
+    if outcome.remark:
+        say(outcome.remark)
     weights = checkpoints.tensors(step, EXPORTED if settings.exported_average else "student")
-    return Student(settings, family, weights, step, collapsed)
+    return Student(settings, family, weights, step, collapsed, outcome)
 
 
 def export_run(request: ExportSettings) -> Path:
@@ -83,11 +151,8 @@ def export_run(request: ExportSettings) -> Path:
     if request.output.is_file() or visible_entries(request.output):
         raise ToolkitError(f"{request.output} already holds something; choose a new path.")
 
-    settings = METHODS[record.method].parse(record.settings)
-    family = family_of(source_of(settings))
-    if family.digest() != record.teacher_digest:
-        raise ToolkitError(f"The teacher {settings.teacher} has changed since this run.")
-    as_lora, student = request.format == "lora", _student(settings, family, checkpoints, step)
+    student = _student(*_teacher_of(request, record), checkpoints, step)
+    as_lora = request.format == "lora"
     if student.has_flow_scheduler and request.format != "diffusers":
         raise ToolkitError("This model needs its custom pipeline, so its only format is diffusers.")
     if as_lora and not student.fits_lora_file:
@@ -99,10 +164,32 @@ def export_run(request: ExportSettings) -> Path:
     elif as_lora and request.output.suffix == ".safetensors":
         write_lora_file(student, request.output)
     else:
-        write_folder(student, request.output, as_lora)
-        write_card(student, request.output, as_lora, None)
+        with staged(request.output) as folder:
+            write_folder(student, folder, as_lora)
+            write_text(folder / CARD_FILE, card_text(student, as_lora, None))
     say(f"Exported step {step} to {request.output}.")
     return request.output
+
+
+def _teacher_of(request: ExportSettings, record: RunRecord) -> tuple[MethodSettings, Family]:
+    places = record.locations(request.run) | request.teacher_parts(request.teacher)
+    for name in ("teacher", "vae", "style_lora"):
+        for place in map(Path, places[name] if name == "style_lora" else [places[name] or ""]):
+            if place.is_absolute() and not place.exists():
+                raise ToolkitError(
+                    f"{place} has moved or gone; give its new path with {flag(name)}."
+                )
+    settings = METHODS[record.method].parse(record.settings | places)
+    family = family_of(source_of(settings))
+    family.source.variants.chosen |= record.variants
+    inputs = model_inputs(settings, family)
+    if request.vae and not record.settings["vae"]:
+        raise ToolkitError("This run had no --vae; leave it out.")
+    if changed := record.changed_inputs(inputs):
+        raise ToolkitError(
+            f"Since this run, {' and '.join(changed)}; give what it was trained with."
+        )
+    return settings, family
 
 
 def _guidance_to_bake(request: ExportSettings, student: Student) -> float:

@@ -49,7 +49,7 @@ class Loop:
         self.stepper, self.validator, self.checkpoints = stepper, validator, checkpoints
         self.state, self.budget = state, budget
         self.settings, self.team, self.folder = stepper.settings, stepper.team, checkpoints.run
-        # The leader validates and saves alone, unless the others hold slices of the student.
+        # The leader saves alone, unless the others hold slices of the student.
         self._holds_weights = self.team.leads or self.settings.fsdp
         self._bad_steps: list[str] = []
         self._next_checkpoint = time.monotonic() + MIN_CHECKPOINT_SECONDS
@@ -82,7 +82,7 @@ class Loop:
             say(f"{state.skipped_steps} steps were skipped for non-finite gradients.")
         comparison = self._validate(final=True)
         chosen = self.team.leader_says(self.checkpoints.chosen() if self.team.leads else 0)
-        if chosen == state.step or not (self.validator and self._holds_weights):
+        if chosen == state.step or not self.validator:
             return comparison
         self.stepper.restore(self.checkpoints, self.checkpoints.state(chosen))
         return self.validator.run(final=True)[1]
@@ -148,7 +148,9 @@ class Loop:
         settings, step = self.settings, self.state.step
         final_passes = self.validator.final_passes if self.validator else 0
         passes = passes_per_sample(settings, self.stepper.networks.student.family)
-        reserved = final_passes * self.team.size / (passes * settings.batch_size)
+        reserved = (
+            final_passes * (self.team.size if settings.fsdp else 1) / (passes * settings.batch_size)
+        )
         every = settings.checkpoint_every
         return Orders(
             self.budget.total_steps(step, self._seconds_per_step, reserved),
@@ -168,12 +170,10 @@ class Loop:
     def _validate(self, final: bool) -> Comparison | None:
         if self.validator is None:
             return None
-        step, comparison = self.state.step, None
-        scores: dict[str, float] = {}
-        if self._holds_weights:
-            self.stepper.graphs.release()
-            scores, comparison = self.validator.run(final)
-        if comparison and self.team.leads:
+        step = self.state.step
+        self.stepper.graphs.release()
+        scores, comparison = self.validator.run(final)
+        if self.team.leads:
             save_sheet(comparison, self.folder.path / "sheets" / f"step-{step:07d}.png")
         self._log([{"step": step, **scores}])
         if self.team.leader_says(standing(scores) < self._best) or final:

@@ -19,15 +19,20 @@ from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.families import family_of
 from lcm_toolkit.models.networks import build_networks
 from lcm_toolkit.models.presets import source_of
-from lcm_toolkit.runtime.precision import DTYPES, device_memory, training_precision
+from lcm_toolkit.runtime.precision import DTYPES, device_memory, forbid_spilling, training_precision
 from lcm_toolkit.runtime.team import Team
+from lcm_toolkit.runtime.twins import can_fuse
 from lcm_toolkit.training.footprint import Footprint
-from lcm_toolkit.training.run_folder import RunRecord, as_yaml
+from lcm_toolkit.training.record import RunRecord
+from lcm_toolkit.training.run_folder import as_yaml
 
 
 class Plan:
     def __init__(self, requested: MethodSettings, earlier: RunRecord | None = None) -> None:
         self._requested = requested
+        kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
+        if "latent_shift" in kept.keys() - requested.model_fields_set:
+            requested = requested.model_copy(update={"latent_shift": kept["latent_shift"]})
         if isinstance(requested, FlowMapSettings) and requested.model and requested.labels:
             requested = requested.model_copy(
                 update={"classes": requested.classes or self._labelled[1] or None}
@@ -39,7 +44,6 @@ class Plan:
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
         small, fine = size_of(family) == "small", requested.takes_small_differences
         precision = training_precision(asked, team.device, small, fine)
-        kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
         # A resumed run has its student in a checkpoint, and no need for the one it started from.
         self.start = (
             EarlierStudent(requested.init, family) if requested.init and not earlier else None
@@ -48,12 +52,16 @@ class Plan:
             update={"mixed_precision": precision}
         )
         self.settings, self.dtype = settings, DTYPES[precision]
+        family.source.variants.half = precision != "no" and settings.lora_rank > 0
+        family.source.variants.chosen |= earlier.variants if earlier else {}
 
         self.method_class: type[Method] = pkgutil.resolve_name(settings.implementation)
         self.method_class.check(settings, family)
         self._check_processes()
         extras = self.method_class.extras(settings, family, self.dtype)
-        self.footprint = Footprint.of(settings, family, self.dtype, team.size, extras)
+        widens = team.device.type == "cuda" and precision != "no" and not can_fuse(team.device)
+        self.footprint = Footprint.of(settings, family, self.dtype, team.size, extras, widens)
+        forbid_spilling(team.device)
         self.memory = device_memory(team.device) // (team.size if team.device.type == "cpu" else 1)
         self.layout = self.footprint.layout(settings, self.memory, team.size)
         self.cache = Cache(settings.cache_dir)

@@ -35,8 +35,10 @@ def prepare(
     encoder: Encoder,
     team: Team,
     wanted: int,
+    at_least: int,
     out_of_time: Callable[[], bool],
 ) -> Encoded:
+    """Running out of time ends it early, but never below `at_least` samples."""
     examples = dataset.shuffled(settings.seed)
     examples = examples if dataset.has_images else itertools.cycle(examples)
     size = chunk_size(settings.resolution, reading=dataset.has_images)
@@ -49,7 +51,7 @@ def prepare(
 
     total, position, late = Encoded(), 0, False
     with progress("Encoding" if dataset.has_images else "Drawing", wanted, unit="image") as bar:
-        while not (late and total.samples):
+        while not (late and len(total.samples) >= at_least):
             count = min(size * team.size, wanted - len(total.samples))
             if not (taken := list(itertools.islice(examples, count))):
                 break
@@ -64,6 +66,7 @@ def prepare(
             bar.update(len(total.samples) - bar.n)
             position += len(taken)
         bar.total = bar.n
+    total.examples = position
     total.skipped |= dataset.skipped
     _summarise(total, dataset, encoder)
     return total

@@ -12,21 +12,22 @@ from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
-from lcm_toolkit.export.hub import push, reserve_repository
 from lcm_toolkit.files import write_text
 from lcm_toolkit.methods.base import Method
 from lcm_toolkit.methods.base_settings import MethodSettings
 from lcm_toolkit.methods.defaults import size_of
 from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
 from lcm_toolkit.training import preparation
 from lcm_toolkit.training.budget import Budget, passes_per_sample, seconds_per_pass
 from lcm_toolkit.training.checkpoints import Checkpoints, State
-from lcm_toolkit.training.handover import finish_run
+from lcm_toolkit.training.handover import finish_run, push_run, restore_student, upload_for
 from lcm_toolkit.training.loop import Loop
 from lcm_toolkit.training.plan import Plan
-from lcm_toolkit.training.run_folder import RunFolder, RunRecord, as_yaml
+from lcm_toolkit.training.record import LOCATIONS, RunRecord, model_inputs
+from lcm_toolkit.training.run_folder import RunFolder, as_yaml
 from lcm_toolkit.training.stepper import Stepper
 from lcm_toolkit.training.validation import Allowance, Validator
 
@@ -51,62 +52,112 @@ class Run:
     def __init__(self, requested: MethodSettings) -> None:
         self.folder = RunFolder(requested.output)
         self.checkpoints = Checkpoints(self.folder)
-        self.plan = plan = Plan(requested, self._earlier_run())
+        earlier = self._earlier_run()
+        self.plan = plan = Plan(
+            self._resumed(requested, earlier) if earlier else requested, earlier
+        )
         self.family, self.team = plan.family, plan.team
         plan.footprint.check_fits(self.settings, plan.memory)
 
         self.dataset = plan.dataset()
-        # A missing VAE must show now, not later.
-        self.family.source.fingerprint(*self.family.image_components)
-        name, public = self.settings.push_to_hub, self.settings.hub_public
-        self.repo_id = reserve_repository(name, public) if name and self.team.leads else None
+        inputs = model_inputs(self.settings, self.family) | plan.method_class.inputs(self.settings)
+        inputs["data"] = [self.dataset.digest()]
+        # A resumed run has no need for the student that it started from, so that may be gone.
+        if (init := requested.init) and (plan.start or Path(init).exists()):
+            inputs["init"] = [(plan.start or EarlierStudent(init, self.family)).digest()]
         self.record = RunRecord(
             self.settings.method,
             self.settings.model_dump(mode="json"),
-            given=sorted(requested.model_fields_set),
-            teacher_digest=self.family.digest(),
-            data_digest=self.dataset.digest(),
+            sorted(requested.model_fields_set),
+            inputs,
+            self.family.source.marks(),
+            self.family.source.variants.chosen,
         )
+        if self.settings.push_to_hub and self.team.leads and not earlier:
+            upload_for(self.settings, self.record)
 
     @property
     def settings(self) -> MethodSettings:
         return self.plan.settings
 
     def execute(self) -> None:
-        output, leads = self.settings.output, self.team.leads
+        settings, leads = self.settings, self.team.leads
         with self.folder.locked() if leads else nullcontext():
-            if self._is_finished():
-                say(f"{output} already holds this run, finished.")
+            if self._take_over():
+                say(f"{settings.output} already holds this run, finished.")
+                if leads:
+                    restore_student(settings, self.family, self.checkpoints, self.record)
             else:
                 comparison = self._train()
                 _release_memory()
                 if leads:
-                    finish_run(self.settings, self.family, self.checkpoints, comparison)
-                    self.record.finished = True
-                    self.folder.save_record(self.record)
-                say(f"The student is in {output}.")
-            if self.repo_id:
-                say(f"Uploaded to {push(output, self.repo_id)}.")
+                    finish_run(
+                        self.settings, self.family, self.checkpoints, self.record, comparison
+                    )
+                say(f"The student is in {settings.output}.")
+            if settings.push_to_hub and leads:
+                push_run(settings, self.folder, self.record)
 
     def _earlier_run(self) -> RunRecord | None:
         """A run that failed before its first checkpoint left nothing to protect."""
         record = self.folder.record()
-        return record if record and (record.finished or self.checkpoints.steps()) else None
+        has_work = record and (
+            record.finished or self.checkpoints.steps() or self.folder.holds_student()
+        )
+        return record if has_work else None
 
-    def _is_finished(self) -> bool:
+    def _resumed(self, requested: MethodSettings, earlier: RunRecord) -> MethodSettings:
+        """Read a command that repeats the run's config.yaml as the one that started it."""
+        given, then, steps = (
+            requested.model_dump(mode="json"),
+            earlier.settings,
+            self.checkpoints.steps(),
+        )
+        places = earlier.locations(self.folder.path)
+        changes = {name: place for name, place in places.items() if given.get(name) == then[name]}
+        if not requested.init:
+            changes["init"] = then.get("init")
+        if (
+            steps
+            and not then["max_samples"]
+            and requested.max_samples == self.checkpoints.state(steps[-1]).samples
+        ):
+            changes["max_samples"] = None
+        return requested.model_copy(update={k: v for k, v in changes.items() if v != given.get(k)})
+
+    def _take_over(self) -> bool:
+        """Go on from what the folder holds, if it is this run's. Say whether that is finished."""
         self.team.gather(None)  # no process reads the folder before the leader holds its lock
-        earlier = self._earlier_run()
+        record, stored, earlier = self.record, self.folder.record(), self._earlier_run()
+        if stored:
+            record.written, record.card = stored.written, stored.card
+            record.uploaded = sorted({*stored.uploaded, *record.uploaded})
         if earlier is None:
             return False
-        earlier.check_continued_by(self.record)
-        if earlier.finished and earlier.has_budget_of(self.record):
-            return True
-        if not self.checkpoints.steps():
+        if earlier.examples:
+            self._note_data(earlier.examples, earlier.settings["seed"])
+        earlier.check_continued_by(record)
+        record.inputs = earlier.inputs | record.inputs
+        if earlier.has_budget_of(record):
+            record.samples, record.finished = earlier.samples, earlier.finished
+        if not (record.finished or self.checkpoints.steps()):
             raise ToolkitError(
-                f"The finished run in {self.folder.path} has no checkpoint to go on from; choose "
-                "another --output."
+                f"The student in {self.folder.path} has no checkpoint to go on from; choose "
+                "another --output, and start from it with --init."
             )
-        return False
+        self.team.gather(None)  # every process has read the folder before the leader writes to it
+        if record.finished:
+            moved = {k: record.settings[k] for k in (*LOCATIONS, "output") if k in record.settings}
+            record.settings, record.given = earlier.settings | moved, earlier.given
+            if record.settings != earlier.settings and self.team.leads:
+                self.folder.save_record(record)
+        elif self.settings.push_to_hub and self.team.leads:
+            upload_for(self.settings, record)
+        return record.finished
+
+    def _note_data(self, examples: int, seed: int) -> None:
+        self.record.examples = examples
+        self.record.inputs["data"][1:] = [self.dataset.content_digest(seed, examples)]
 
     def _train(self) -> Comparison | None:
         settings, team, plan, steps = self.settings, self.team, self.plan, self.checkpoints.steps()
@@ -129,8 +180,12 @@ class Run:
         total_steps = self._expected_steps(encoder, state, budget)
         if not (settings.max_steps or steps):
             total_steps = self._fit_batch(method, state, total_steps)
+        has_new_limits = not self.record.samples
         batches = self._batches(encoder, state, budget, total_steps)
-        validator = self._validator(method.networks, encoder, batches, state, total_steps)
+        passes = self._passes_each(total_steps)
+        allowance = Allowance(self.settings, passes, state.validation_samples, has_new_limits)
+        state.validation_samples = allowance.count
+        validator = self._validator(method.networks, encoder, batches, allowance)
         del encoder  # the VAE and text encoders leave with it
         _release_memory()
 
@@ -151,7 +206,8 @@ class Run:
         if self.team.leads:
             self.folder.save_record(self.record)
             self.folder.rewind_log(state.step)
-            write_text(self.settings.output / "config.yaml", as_yaml(self.settings))
+            with self.folder.publishing(self.record) as folder:
+                write_text(folder / "config.yaml", as_yaml(self.settings))
 
     def _fit_batch(self, method: Method, state: State, total_steps: int) -> int:
         """Return the steps that the time then buys. A resumed run finds the size in its record."""
@@ -182,22 +238,28 @@ class Run:
         return self.team.leader_says(budget.total_steps(state.step, seconds_per_step))
 
     def _batches(self, encoder: Encoder, state: State, budget: Budget, total_steps: int) -> Batches:
-        settings, team, is_fresh = self.settings, self.team, state.step == 0
+        settings, team, record = self.settings, self.team, self.record
         wanted = preparation.samples_wanted(
             settings, self.dataset, total_steps * settings.batch_size * settings.batches_per_step
         )
-        if settings.max_minutes and not is_fresh:
-            wanted = state.samples  # what the first sitting had time for
-        self.plan.check_disk(wanted if is_fresh else 0, len(self.checkpoints.steps()))
-
-        def out_of_time() -> bool:
-            return is_fresh and budget.spent > budget.seconds * preparation.TIME_SHARE
-
-        encoded = preparation.prepare(settings, self.dataset, encoder, team, wanted, out_of_time)
-        state.samples = len(encoded.samples)
-        if encoded.skipped and team.leads:
-            lines = (f"{name}: {reason}\n" for name, reason in sorted(encoded.skipped.items()))
-            write_text(settings.output / "skipped.txt", "".join(lines))
+        # What a time limit bought at its first sitting stands. New limits get data for their size.
+        is_bought = settings.max_minutes and record.samples
+        wanted = record.samples if is_bought else max(wanted, state.samples)
+        at_least = max(1, record.samples, state.samples)
+        self.plan.check_disk(wanted - state.samples, len(self.checkpoints.steps()))
+        deadline = state.seconds + (budget.seconds - state.seconds) * preparation.TIME_SHARE
+        encoded = preparation.prepare(
+            settings, self.dataset, encoder, team, wanted, at_least, lambda: budget.spent > deadline
+        )
+        state.samples = record.samples = len(encoded.samples)
+        if team.leads:
+            if encoded.examples > record.examples:
+                self._note_data(encoded.examples, settings.seed)
+            with self.folder.publishing(record, stale=["skipped.txt"]) as folder:
+                if skipped := sorted(encoded.skipped.items()):
+                    write_text(
+                        folder / "skipped.txt", "".join(f"{x}: {why}\n" for x, why in skipped)
+                    )
         class_run = settings.samples_per_group if settings.groups_by_class else 0
         return Batches(
             encoded.epoch(),
@@ -209,18 +271,16 @@ class Run:
         )
 
     def _validator(
-        self, networks: Networks, encoder: Encoder, batches: Batches, state: State, total_steps: int
+        self, networks: Networks, encoder: Encoder, batches: Batches, allowance: Allowance
     ) -> Validator | None:
         settings = self.settings
-        allowance = Allowance(settings, self._passes_each(total_steps), state.validation_samples)
-        state.validation_samples = allowance.count
         if settings.validate_every == 0:
             return None
         is_needed = settings.validate_every or settings.can_collapse
         if not (is_needed or allowance.rounds or size_of(self.family) == "small"):
             say("This run is too short to repay validation; --validate-every forces it.")
             return None
-        return Validator(settings, networks, self.dataset, encoder, batches, allowance)
+        return Validator(settings, networks, self.dataset, encoder, batches, allowance, self.team)
 
 
 def _release_memory() -> None:

@@ -1,77 +1,40 @@
-"""A run's --output folder: who owns it, what it was started with, and its log."""
+"""A run's --output folder: who owns it, its log, and how files get into it."""
 
+import itertools
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
+from lcm_toolkit.console import say
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.export.card import CARD_FILE
 from lcm_toolkit.files import (
     PARTIAL_PREFIX,
+    as_record,
+    files_under,
     read_json_lines,
     read_text,
     read_versioned_json,
     remove,
+    sha256,
+    staged,
     visible_entries,
     write_text,
     write_versioned_json,
+    writing,
 )
+from lcm_toolkit.inference.manifest import MANIFEST_FILE
 from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.methods.settings import brought_up_to_date
-from lcm_toolkit.settings import flag
+from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.training.record import FORMAT_VERSION, RunRecord, migrated
 
-FORMAT_VERSION = 1
-# These change how or for how long a run goes, and so may differ when it resumes.
-ADJUSTABLE = {
-    *("output", "max_steps", "max_minutes", "cache_dir", "mixed_precision", "device_batch_size"),
-    *("gradient_checkpointing", "attention", "checkpoint_every", "keep_checkpoints"),
-    *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run", "fsdp"),
-}
-
-
-@dataclass
-class RunRecord:
-    """run.json. It holds local paths, so it never goes to the Hub."""
-
-    method: str
-    settings: dict[str, Any]
-    # The settings that the user chose. The others keep their values if the defaults change.
-    given: list[str]
-    teacher_digest: str
-    data_digest: str
-    finished: bool = False
-
-    def defaults(self) -> dict[str, Any]:
-        chosen, values = ADJUSTABLE | set(self.given), brought_up_to_date(self.settings)
-        return {name: value for name, value in values.items() if name not in chosen}
-
-    def has_budget_of(self, other: RunRecord) -> bool:
-        return all(self.settings[k] == other.settings[k] for k in ("max_steps", "max_minutes"))
-
-    def check_continued_by(self, new: RunRecord) -> None:
-        changed = [
-            f"{flag(name)} was {self.settings[name]}"
-            for name in sorted(
-                self.settings.keys() - ADJUSTABLE - {"teacher", "teacher_config", "data"}
-            )
-            if self.settings[name] != new.settings.get(name)
-        ]
-        if self.teacher_digest != new.teacher_digest:
-            changed.append("--teacher was another model")
-        if self.data_digest != new.data_digest and self.settings["data"] != new.settings["data"]:
-            changed.append(f"--data was {self.settings['data']}")
-        if self.method != new.method:
-            changed = [f"the method was {self.method}"]
-        if changed:
-            raise ToolkitError(
-                f"{new.settings['output']} holds a different run ({'; '.join(changed)}); restore "
-                "that to resume it, or choose another --output."
-            )
+KEPT_FOLDER = "kept"
 
 
 class RunFolder:
@@ -80,12 +43,16 @@ class RunFolder:
         self.record_file, self.metrics_file = path / "run.json", path / "metrics.jsonl"
 
     def exists(self) -> bool:
-        return self.record_file.is_file() and '"teacher_digest"' in read_text(self.record_file)
+        return self.record_file.is_file() and '"given"' in read_text(self.record_file)
+
+    def holds_student(self) -> bool:
+        return any((self.path / name).exists() for name in (MANIFEST_FILE, LORA_FILE, "unet"))
 
     def record(self) -> RunRecord | None:
         """The run that lives here, if any. Someone's other work is an error."""
         if self.exists():
-            return RunRecord(**read_versioned_json(self.record_file, FORMAT_VERSION))
+            stored = migrated(read_versioned_json(self.record_file, FORMAT_VERSION))
+            return as_record(RunRecord, stored, self.record_file)
         if self.path.is_file() or visible_entries(self.path):
             raise ToolkitError(
                 f"{self.path} holds other work and is not a training run; choose a new or empty "
@@ -108,11 +75,39 @@ class RunFolder:
                 remove(leftover)
             yield
 
+    def publishing(
+        self, record: RunRecord, stale: Sequence[str] = ()
+    ) -> AbstractContextManager[Path]:
+        """Give a scratch folder whose files then replace the run's own, and remove `stale` ones.
+
+        A file that the run did not write is moved to kept/ instead. The card is merged beforehand.
+        """
+
+        def make_way(scratch: Path) -> None:
+            new = {name: sha256(scratch / name) for name in files_under(scratch)}
+            for name in sorted({*new, *stale} - {CARD_FILE}):
+                path = self.path / name
+                if path.is_file() and sha256(path) not in (new.get(name), *record.written):
+                    self._keep(name)
+                elif name not in new:
+                    path.unlink(missing_ok=True)
+            record.written = sorted({*record.written, *new.values()})
+            self.save_record(record)
+
+        return staged(self.path, make_way)
+
+    def _keep(self, name: str) -> None:
+        places = (self.path / KEPT_FOLDER / str(number) / name for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        place.parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).rename(place)
+        say(f"{name} may hold changes of yours, so it is now {place}.")
+
     def metrics(self) -> list[dict[str, Any]]:
         return read_json_lines(self.metrics_file)
 
     def log(self, rows: list[dict[str, Any]]) -> None:
-        with self.metrics_file.open("a", encoding="utf-8") as stream:
+        with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as stream:
             stream.write(_as_lines(rows))
 
     def rewind_log(self, step: int) -> None:

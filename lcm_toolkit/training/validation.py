@@ -22,6 +22,7 @@ from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.families import Condition
 from lcm_toolkit.models.networks import Networks
 from lcm_toolkit.runtime.precision import device_name
+from lcm_toolkit.runtime.team import Team
 from lcm_toolkit.training.budget import PASSES_PER_DECODE
 from lcm_toolkit.training.checkpoints import DIVERSITY, QUALITY
 
@@ -34,12 +35,16 @@ MIN_SAMPLES, MAX_SAMPLES, MAX_ROUNDS = 4, 256, 8
 class Allowance:
     """How much validation a run can afford, counted in U-Net passes over one sample."""
 
-    def __init__(self, settings: MethodSettings, training_passes: float, count: int = 0) -> None:
+    def __init__(
+        self, settings: MethodSettings, training_passes: float, count: int, may_grow: bool
+    ) -> None:
+        """`count` is that of the run's earlier validations, if any."""
         passes = TIME_SHARE * training_passes
         steps = (settings.sampling_steps, *FEWER_STEPS)
         teacher = settings.draw_steps * (2 if settings.usual_guidance > 1 else 1)
         once = teacher + 2 * sum(steps)  # the reference, and the final comparison
-        self.count = count or max(MIN_SAMPLES, min(MAX_SAMPLES, int(passes / 2 / once)))
+        affordable = max(MIN_SAMPLES, min(MAX_SAMPLES, int(passes / 2 / once)))
+        self.count = max(count, affordable) if may_grow or not count else count
         sheet = min(self.count, COLUMNS) * PASSES_PER_DECODE
         each = self.count * steps[0] + sheet * (len(steps) + 1)
         self.final_passes = self.count * 2 * sum(steps) + sheet * 2 * len(steps)
@@ -61,7 +66,9 @@ class Validator:
         encoder: Encoder,
         batches: Batches,
         allowance: Allowance,
+        team: Team,
     ) -> None:
+        self.team = team
         self.settings, self.networks, self.device = settings, networks, encoder.device
         self.rounds, self.final_passes = allowance.rounds, allowance.final_passes
         self.student, self.batches = networks.exported, batches
@@ -149,12 +156,15 @@ class Validator:
     ) -> tuple[Tensor, float]:
         """Sample all seeds, or only those on the sheet. Also return milliseconds per image."""
         shape = (NOISES, *self.student.family.latent_shape(self.settings.resolution))
-        started, batches = time.perf_counter(), []
-        for chunk, condition in zip(self.chunks, self.conditions, strict=True):
+        # Processes take turns at the chunks. Under FSDP each must run every pass.
+        rank, size = (0, 1) if self.settings.fsdp else (self.team.rank, self.team.size)
+        started, own = time.perf_counter(), {}
+        for chunk, condition in list(zip(self.chunks, self.conditions, strict=True))[rank::size]:
             numbers = chunk if whole else range(chunk.start, min(chunk.stop, COLUMNS))
             if numbers:
                 random = Randomness(self.settings.seed, Stream.VALIDATION, numbers, self.device)
                 part = {name: x[: len(numbers)].to(self.device) for name, x in condition.items()}
-                batches.append(sampler(random.normal(shape).transpose(0, 1), part).cpu())
-        latents = torch.cat(batches)
-        return latents, 1000 * (time.perf_counter() - started) / len(latents)
+                own[chunk.start] = sampler(random.normal(shape).transpose(0, 1), part).cpu()
+        pace = (time.perf_counter() - started) / max(1, sum(map(len, own.values())))
+        parts = {**some for some in self.team.gather(own)}
+        return torch.cat([parts[start] for start in sorted(parts)]), 1000 * pace

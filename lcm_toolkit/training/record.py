@@ -1,0 +1,137 @@
+"""run.json: what a run was started with, which inputs it read, and which files it made."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.methods.settings import brought_up_to_date
+from lcm_toolkit.models.families import Family
+from lcm_toolkit.models.marks import relocated
+from lcm_toolkit.models.source import WEIGHTED
+from lcm_toolkit.models.teacher import Teacher
+from lcm_toolkit.settings import flag
+
+FORMAT_VERSION = 2
+# These change how or for how long a run goes, and so may differ when it resumes.
+ADJUSTABLE = {
+    *("output", "max_steps", "max_minutes", "cache_dir", "mixed_precision", "device_batch_size"),
+    *("gradient_checkpointing", "attention", "checkpoint_every", "keep_checkpoints"),
+    *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run", "fsdp"),
+}
+# These name inputs, which may move so long as their content stays the same.
+LOCATIONS = (
+    *("teacher", "teacher_config", "vae", "style_lora"),
+    *("data", "init", "discriminator", "clip_model"),
+)
+# By setting, the digests of an input's parts.
+type Inputs = dict[str, list[str]]
+
+
+@dataclass
+class RunRecord:
+    """It holds local paths, so it never goes to the Hub."""
+
+    method: str
+    settings: dict[str, Any]
+    # The settings that the user chose. The others keep their values if the defaults change.
+    given: list[str]
+    inputs: Inputs
+    # The teacher's marks, and the variant of each of its components.
+    sources: dict[str, Any] = field(default_factory=dict)
+    variants: dict[str, str] = field(default_factory=dict)
+    # The examples that the digest of the data covers.
+    examples: int = 0
+    # The samples that were prepared for these limits; 0 until then.
+    samples: int = 0
+    finished: bool = False
+    # The digests of all files that the run has put in its folder, and on the Hub.
+    written: list[str] = field(default_factory=list)
+    uploaded: list[str] = field(default_factory=list)
+    # The model card as last generated, which tells the user's edits from it.
+    card: str = ""
+
+    def defaults(self) -> dict[str, Any]:
+        chosen, values = ADJUSTABLE | set(self.given), brought_up_to_date(self.settings)
+        return {name: value for name, value in values.items() if name not in chosen}
+
+    def has_budget_of(self, other: RunRecord) -> bool:
+        return all(self.settings[k] == other.settings[k] for k in ("max_steps", "max_minutes"))
+
+    def locations(self, folder: Path) -> dict[str, Any]:
+        """Where its inputs are, now that the run is in `folder`."""
+        then = self.settings["output"]
+        return {
+            name: relocated(self.settings[name], then, folder, self.sources.get(name))
+            for name in LOCATIONS
+            if name in self.settings
+        }
+
+    def changed_inputs(self, inputs: Inputs) -> list[str]:
+        """Each as a phrase. Digests that a record's format version lacked cannot differ."""
+        changed = [
+            name
+            for name in LOCATIONS
+            if any(
+                a != b
+                for a, b in zip(self.inputs.get(name, []), inputs.get(name, []), strict=False)
+            )
+        ]
+        if "style_lora" in changed or not self.settings["teacher"]:  # the teacher's digest follows
+            changed = [name for name in changed if name != "teacher"] or changed
+        return [f"the content of {flag(name)} has changed" for name in changed]
+
+    def check_continued_by(self, new: RunRecord) -> None:
+        def differs(name: str) -> bool:
+            old, now = self.settings[name], new.settings.get(name)
+            if name not in LOCATIONS:
+                return old != now
+            is_known = name in self.inputs and name in new.inputs
+            return name != "teacher_config" and not is_known and _names(old) != _names(now)
+
+        changed = [
+            f"{flag(name)} was {_shown(self.settings[name])}"
+            for name in sorted(self.settings.keys() - ADJUSTABLE)
+            if differs(name)
+        ]
+        changed += self.changed_inputs(new.inputs)
+        if self.method != new.method:
+            changed = [f"the method was {self.method}"]
+        if changed:
+            raise ToolkitError(
+                f"{new.settings['output']} holds a different run ({'; '.join(changed)}); restore "
+                "that to resume it, or choose another --output."
+            )
+
+
+def _shown(value: Any) -> Any:
+    return "not given" if value in (None, []) else value
+
+
+def _names(locations: str | list[str] | None) -> list[str]:
+    return [Path(x).name for x in ([locations] if isinstance(locations, str) else locations or [])]
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """A record of format version 1, as one of today's."""
+    if "teacher_digest" not in stored:
+        return stored
+    settings = stored["settings"]
+    settings["style_lora"] = list(filter(None, [settings["style_lora"]]))
+    settings["style_weight"] = [settings["style_weight"]]
+    if settings.get("model"):
+        settings["latent_shift"] = 0.0
+    stored["inputs"] = {name: [stored.pop(f"{name}_digest")] for name in ("teacher", "data")}
+    return stored | {"variants": dict.fromkeys(WEIGHTED, "full")}
+
+
+def model_inputs(settings: MethodSettings, family: Family) -> Inputs:
+    """The digests of all that a student is exported with."""
+    source, inputs = family.source, {"teacher": [family.digest()]}
+    if isinstance(source, Teacher):
+        own = source.fingerprint("unet", *(() if settings.vae else family.image_components))
+        zeros = str(source.index.get("force_zeros_for_empty_prompt"))
+        inputs["teacher"] += [own, family.prompt_digest(), zeros]
+        inputs |= {"style_lora": [source.style_digest]} if source.styles else {}
+    return inputs | ({"vae": [source.fingerprint("vae")]} if settings.vae else {})
