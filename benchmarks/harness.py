@@ -27,8 +27,12 @@ def peak_gibibytes() -> float:
     """The GPU's peak allocation, or the process's peak resident memory."""
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
+    return peak_host_bytes() / 2**30
+
+
+def peak_host_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def best_rate(dtype: torch.dtype) -> float:

@@ -20,6 +20,7 @@ from mock_hub import MockHub
 from PIL import Image
 from safetensors.torch import save_file
 from support import PROMPTS
+lazy import open_clip
 
 import lcm_toolkit
 from benchmarks.random_models import random_pipeline
@@ -177,9 +178,16 @@ def hub(tmp_path):
 
 
 @pytest.fixture
+def own_hub(hub, monkeypatch):
+    """The mock Hub, for this very process."""
+    hub.serve_this_process(monkeypatch)
+    return hub
+
+
+@pytest.fixture
 def tiny_clip(tmp_path):
     """The name of an open_clip model with random weights."""
-    open_clip, folder = pytest.importorskip("open_clip"), tmp_path / "clip"
+    folder = tmp_path / "clip"
     tower = {"width": 64, "layers": 1}
     config = {
         "embed_dim": 8,

@@ -6,9 +6,12 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
+
+from huggingface_hub import constants, hf_api
 
 TOKEN = "hf_mocktokenmocktokenmocktoken"
+PAGE = 8
 REPO = r"([\w.-]+/[\w.-]+)"
 
 
@@ -16,6 +19,8 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, client_home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.private, self.fetched = {}, {}, set()
+        self.most_siblings = None
+        self.refusals = 0  # downloads still to be answered with the rate limit
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.client = {"HF_ENDPOINT": self.url, "HF_HOME": str(client_home), "HF_TOKEN": TOKEN}
         self.client |= {"HF_HUB_CACHE": str(client_home / "hub"), "HF_HUB_DISABLE_XET": "1"}
@@ -36,7 +41,24 @@ class MockHub(ThreadingHTTPServer):
         self.private[repo] = False
 
     def commit(self, repo):
-        return hashlib.sha1(b"".join(self.files[repo].values())).hexdigest()
+        return hashlib.sha1(repr(sorted(self.files[repo].items())).encode()).hexdigest()
+
+    def serve_this_process(self, monkeypatch):
+        """huggingface_hub has read the environment already."""
+        resolve = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", resolve)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", self.client["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", self.url)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+
+
+def listing(name, content):
+    entry = {"type": "file", "path": name, "size": len(content)}
+    pointer = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
+    large = {"lfs": pointer} if name.endswith(".safetensors") else {}
+    return entry | large | {"oid": hashlib.sha1(content).hexdigest()}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -60,20 +82,22 @@ class Handler(BaseHTTPRequestHandler):
         if repo not in hub.files:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         files, commit = hub.files[repo], hub.commit(repo)
-        digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if match := re.fullmatch(rf"(?:/datasets)?/{REPO}/resolve/[^/]+/(.+)", path):
             if match[2] not in files:
                 return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+            if hub.refusals and self.command == "GET":
+                hub.refusals -= 1
+                return self.reply({}, 429, RateLimit='"resolvers";r=0;t=0')
             hub.fetched.add(match[2])
-            return self.reply(files[match[2]], ETag=f'"{digests[match[2]]}"', X_Repo_Commit=commit)
+            entry = listing(match[2], files[match[2]])
+            etag = entry.get("lfs", entry)["oid"]
+            return self.reply(files[match[2]], ETag=f'"{etag}"', X_Repo_Commit=commit)
         if "/tree/" in path:
-            return self.reply(
-                [
-                    {"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]}
-                    for n in files
-                ]
-            )
-        siblings = [{"rfilename": name} for name in files]
+            start = int(parse_qs(urlparse(self.path).query).get("cursor", [0])[0])
+            page = [listing(*file) for file in list(files.items())[start : start + PAGE]]
+            later = {"Link": f'<{hub.url}{path}?cursor={start + PAGE}>; rel="next"'}
+            return self.reply(page, **later if start + PAGE < len(files) else {})
+        siblings = [{"rfilename": name} for name in list(files)[: hub.most_siblings]]
         return self.reply(
             {"id": repo, "sha": commit, "private": hub.private[repo], "siblings": siblings}
         )
@@ -104,5 +128,7 @@ class Handler(BaseHTTPRequestHandler):
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 hub.files[repo][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del hub.files[repo][line["value"]["path"]]
         commit = hub.commit(repo)
         return self.reply({"commitOid": commit, "commitUrl": f"{hub.url}/{repo}/commit/{commit}"})

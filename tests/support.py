@@ -8,10 +8,13 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
-from safetensors.torch import load_file
+from diffusers import DiffusionPipeline, LCMScheduler
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lcm_toolkit.cli import main, run
 from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.methods.settings import METHODS, training_settings
@@ -108,6 +111,35 @@ def waits_for_device(also=()):
 def assert_same_picture(found, expected):
     """To an eighth of a level: how weights lie in memory changes a kernel's rounding."""
     torch.testing.assert_close(found, expected, rtol=0, atol=5e-4)
+
+
+def nudge(folder):
+    """Change a model's weights in place, as a fine-tune would."""
+    file = folder if folder.is_file() else next(folder.glob("*.safetensors"))
+    weights = {
+        k: x * 0.9 if x.is_floating_point() else x.clone() for k, x in load_file(file).items()
+    }
+    save_file(weights, file)
+
+
+def export(student, output, kind="lora", *more):
+    run(list(map(str, ["export", student, "--format", kind, "--output", output, *more])))
+    return output
+
+
+def refusal(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    assert stop.value.code.startswith("error: ") and stop.value.code.endswith(".")
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+def stock_lora(teacher, student, pipeline_class=DiffusionPipeline, **parts):
+    pipe = pipeline_class.from_pretrained(teacher, **parts)
+    pipe.scheduler = LCMScheduler.from_config(pipe.scheduler.config)
+    pipe.load_lora_weights(student, adapter_name="lcm")
+    return pipe
 
 
 def at_step(monkeypatch, number, action):

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
 import yaml
 from diffusers import UNet2DConditionModel
 from PIL import Image
-from support import ROOT, build, flags, python, seeded
+from support import ROOT, build, flags, python, refusal, seeded
 
 import lcm_toolkit
 from benchmarks.random_models import ARCHITECTURES
@@ -36,14 +37,6 @@ def configs(teachers, tmp_path_factory):
 def dry_run(capsys, *arguments):
     main(["train", *map(str, arguments), "--dry-run"])
     return yaml.safe_load(capsys.readouterr().out)
-
-
-def refusal(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(list(map(str, arguments)))
-    assert stop.value.code.startswith("error: ") and stop.value.code.endswith(".")
-    assert "\n" not in stop.value.code
-    return stop.value.code
 
 
 @pytest.mark.parametrize(("teacher", "resolution"), [("sd15", 512), ("sdxl", 1024)])
@@ -246,6 +239,12 @@ print("torch" in sys.modules)
     output = python("-c", script)
     assert "--skip-steps" in output
     assert output.endswith("did you mean --max-steps?\nFalse\n")
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"lcm-toolkit {version('lcm_toolkit')}\n"
 
 
 def test_generate_saves_the_pipelines_pictures_and_keeps_earlier_ones(students, tmp_path):

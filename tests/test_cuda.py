@@ -1,16 +1,19 @@
 """What only a GPU can show. Run with TEST_CUDA=1."""
 
-import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support import PROMPTS, assert_same_to_rounding, build, picture, seeded, start_for
 from torch.nn import functional
+lazy import xformers.ops
 
-from lcm_toolkit import ToolkitError, load, optimize, train
+from lcm_toolkit import evaluate, load, optimize, train
+from lcm_toolkit.evaluation.judges import Clip
 from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.runtime import attention
+from lcm_toolkit.settings import EvaluateSettings
 from lcm_toolkit.training.stepper import Stepper
 
 
@@ -33,6 +36,13 @@ def count_calls(monkeypatch, module):
     return calls
 
 
+@pytest.mark.skipif(not find_spec("xformers"), reason="xformers has no build for this machine")
+def test_the_xformers_extra_loads_its_operators():
+    assert xformers._cpp_lib._cpp_library_load_exception is None
+    fmha = xformers.ops.fmha
+    assert all(op.is_available() for op in (fmha.flash.FwOp, fmha.flash.BwOp, fmha.cutlass.FwOp))
+
+
 def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, monkeypatch):
     def by_definition(query, key, value):
         scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
@@ -41,7 +51,7 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     pipe = load(students("lcm", "sd"), device="cpu")
     stand_in = SimpleNamespace(memory_efficient_attention=by_definition)
-    monkeypatch.setitem(sys.modules, "xformers.ops", stand_in)
+    monkeypatch.setitem(vars(attention), "xformers", SimpleNamespace(ops=stand_in))
     monkeypatch.setattr(attention, "choose_backend", lambda requested, *_: requested)
     calls = count_calls(monkeypatch, stand_in)
     expected = loss_and_gradients(quick, tmp_path, "sdpa", mixed_precision="no")
@@ -56,11 +66,7 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
 
 @pytest.mark.cuda
 def test_the_xformers_kernel_is_called_and_matches_sdpa(quick, tmp_path, monkeypatch):
-    try:
-        attention.choose_backend("xformers", 40, torch.device("cuda"), torch.float16)
-    except ToolkitError as error:
-        pytest.skip(str(error))
-    calls = count_calls(monkeypatch, sys.modules["xformers.ops"])
+    calls = count_calls(monkeypatch, xformers.ops)
     inputs = torch.randn(3, 2, 8, 1024, 40, device="cuda", dtype=torch.float16, requires_grad=True)
     kernels = (attention.xformers_attention, functional.scaled_dot_product_attention)
     outputs = [kernel(*inputs) for kernel in kernels]
@@ -134,8 +140,6 @@ def test_a_warm_call_is_one_graph_after_the_text(students, monkeypatch, family):
 @pytest.mark.cuda
 @pytest.mark.real_weights
 def test_a_short_sd15_run_beats_its_undistilled_teacher(prompts_file, tmp_path):
-    from lcm_toolkit import evaluate
-
     teacher = "stable-diffusion-v1-5/stable-diffusion-v1-5"
     student = train(
         "lcm-lora", teacher=teacher, data=prompts_file, output=tmp_path / "run", max_steps=300
@@ -156,9 +160,6 @@ def test_a_short_sd15_run_beats_its_undistilled_teacher(prompts_file, tmp_path):
     ["SimianLuo/LCM_Dreamshaper_v7", "latent-consistency/lcm-lora-sdv1-5", "stabilityai/sd-turbo"],
 )
 def test_published_students_draw_their_prompt(model):
-    from lcm_toolkit.evaluation.judges import Clip
-    from lcm_toolkit.settings import EvaluateSettings
-
     judge = Clip(torch.device("cpu"), EvaluateSettings.model_fields["clip_model"].default)
     drawn = picture(load(model), "a photo of a red fox").float().cpu().expand(2, -1, -1, -1)
     right, wrong = judge.features(drawn, ["a photo of a red fox", "a photo of a steam engine"])[

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torchvision
-from diffusers import DiffusionPipeline, StableDiffusionPipeline
+from diffusers import AutoencoderKL, DiffusionPipeline, StableDiffusionPipeline
 from PIL import Image
 from support import (
     PROMPTS,
@@ -33,6 +33,7 @@ from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.encoding import Sample
 from lcm_toolkit.methods.settings import METHODS, training_settings
 from lcm_toolkit.models.dropout import Dropout
+from lcm_toolkit.models.loss_networks import Lpips
 from lcm_toolkit.runtime import tangents
 from lcm_toolkit.training.checkpoints import Checkpoints
 from lcm_toolkit.training.plan import Plan
@@ -421,3 +422,28 @@ def test_the_documented_method_trains(class_folders, tmp_path, monkeypatch):
     log = RunFolder(tmp_path).metrics()
     assert log[2]["distance"] < log[0]["distance"]  # as its step shrinks
     assert picture(load(tmp_path), "dog").std() > 0
+
+
+@pytest.mark.parametrize("given", [None, 0.0])
+def test_a_vaes_shift_factor_is_applied_both_ways(quick, teachers, tmp_path, given):
+    vae = AutoencoderKL.from_pretrained(teachers["sd"] / "vae", shift_factor=0.3)
+    vae.save_pretrained(tmp_path / "vae")
+    settings = quick(
+        tmp_path / "run", "classes", vae=tmp_path / "vae", resolution=16, latent_shift=given
+    )
+    shift, scale = 0.3 if given is None else given, vae.config.scaling_factor
+    pixels = torch.rand(2, 3, 16, 16) * 2 - 1
+    mean = build("flow", **settings)[1]._autoencoder.encode(pixels)[0]
+    torch.testing.assert_close(mean, (vae.encode(pixels).latent_dist.mean - shift) * scale)
+    train("flow", **settings | {"max_steps": 1})
+    pipe = load(train("flow", **settings))
+    call = {"num_inference_steps": 2, "generator": torch.manual_seed(0), "output_type": "latent"}
+    expected = vae.decode(pipe("cat", **call).images / scale + shift).sample / 2 + 0.5
+    assert_same_picture(picture(pipe, "cat", num_inference_steps=2), expected.clamp(0, 1))
+
+
+def test_lpips_has_its_published_layer_weights(monkeypatch):
+    untrained = torchvision.models.vgg16
+    monkeypatch.setattr(torchvision.models, "vgg16", lambda weights=None: untrained())
+    weights = [layer.model[-1].weight for layer in Lpips(torch.device("cpu")).network.lins]
+    assert len(weights) == 5 and all(x.min() >= 0 for x in weights)  # as no random start is

@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from huggingface_hub import ModelCard
 from mock_hub import TOKEN
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from support import (
     assert_same_picture,
     draw_with_stock_diffusers,
@@ -17,6 +19,7 @@ from support import (
 )
 
 import lcm_toolkit
+from lcm_toolkit.models.source import LORA_FILE
 
 PROMPT = "a red fox"
 TRAIN_AND_LOAD = """
@@ -100,3 +103,62 @@ def test_hub_trouble_is_one_sentence_before_training(
     assert message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def push(quick, folder, repo, method="lcm-lora", **changes):
+    return lcm_toolkit.train(
+        method, **quick(folder, push_to_hub=repo, **{"max_steps": 1} | changes)
+    )
+
+
+@pytest.mark.parametrize("other", ["sibling run", "pipeline", "checkpoint"])
+def test_another_models_repository_is_refused_before_training(
+    own_hub, quick, teachers, tmp_path, other
+):
+    if other == "sibling run":
+        push(quick, tmp_path / "other", "me/a", seed=1)
+    else:
+        own_hub.publish("me/a", teachers["sd"])
+    if other == "checkpoint":
+        own_hub.files["me/a"] = {"model.ckpt": b"weights"}
+    before, own_hub.private["me/a"] = dict(own_hub.files["me/a"]), True
+    with pytest.raises(lcm_toolkit.ToolkitError, match="which this run did not upload"):
+        push(quick, tmp_path / "run", "me/a")
+    assert not (tmp_path / "run").exists()
+    lcm_toolkit.train("lcm-lora", **quick(tmp_path / "run", max_steps=1))
+    with pytest.raises(lcm_toolkit.ToolkitError, match="which this run did not upload"):
+        push(quick, tmp_path / "run", "me/a")
+    assert own_hub.files["me/a"] == before
+
+
+def test_a_run_replaces_its_own_upload_and_nothing_that_was_added(own_hub, quick, tmp_path):
+    push(quick, tmp_path / "run", "me/a", validate_every=1)
+    files = own_hub.files["me/a"]
+    mine = {"LICENSE": b"mine", "whole.safetensors": b"mine", "README.md": b"# Mine"}
+    files |= mine
+    run = push(quick, tmp_path / "run", "me/a", max_steps=2)
+    assert files[LORA_FILE] == (run / LORA_FILE).read_bytes()
+    assert "samples.png" not in files and files.items() >= mine.items()
+    files[LORA_FILE] = b"replaced by hand"
+    with pytest.raises(lcm_toolkit.ToolkitError, match=f"holds {LORA_FILE}"):
+        push(quick, run, "me/a", max_steps=3)
+
+
+def test_a_new_repositorys_licence_joins_the_card(own_hub, quick, tmp_path):
+    own_hub.files["me/a"], own_hub.private["me/a"] = (
+        {"README.md": b"---\nlicense: mit\n---\n"},
+        True,
+    )
+    push(quick, tmp_path / "run", "me/a")
+    card = ModelCard(own_hub.files["me/a"]["README.md"].decode())
+    assert (card.data.license, card.data.library_name) == ("mit", "diffusers")
+    assert "load('me/a')" in card.text
+
+
+def test_each_upload_is_whole_and_names_its_own_repository(own_hub, quick, tmp_path):
+    run = push(quick, tmp_path / "run", "me/a")
+    (run / LORA_FILE).unlink()
+    push(quick, run, "me/c")
+    first, second = own_hub.files["me/a"], own_hub.files["me/c"]
+    assert second["README.md"] == first["README.md"].replace(b"me/a", b"me/c") != first["README.md"]
+    torch.testing.assert_close(load(second[LORA_FILE]), load(first[LORA_FILE]), rtol=0, atol=0)

@@ -153,7 +153,7 @@ def test_a_short_run_opens_only_the_shards_that_it_needs(quick, images, tmp_path
     monkeypatch.setattr(shards, "_read_tar", lambda path, *a: opened.append(path) or read(path, *a))
     run = train("lcm-lora", **quick(tmp_path / "run", data=to_tars(images), **SHORT))
     assert len(opened) == 2
-    assert "max_samples: 4" in (run / "config.yaml").read_text()
+    assert '"samples": 4' in (run / "run.json").read_text()
 
 
 @pytest.mark.parametrize("arrange", [to_parquet, to_jsonl])

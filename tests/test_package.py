@@ -2,9 +2,12 @@
 
 import ast
 import json
+import re
 import shutil
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import metadata
 
 import pytest
 from PIL import Image
@@ -25,7 +28,8 @@ LAYERS = [
     ("evaluation",),
     ("export",),
     ("training",),
-    ("demo", "cli"),
+    ("demo",),
+    ("cli",),
 ]
 
 
@@ -55,6 +59,16 @@ def test_exported_code_needs_only_torch_and_diffusers():
         for name in imported_modules(file)
     }
     assert used - sys.stdlib_module_names == {"torch", "diffusers"}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("pipelines/*.py")), ids=lambda file: file.name)
+def test_exported_code_keeps_to_the_oldest_python_that_diffusers_supports(file):
+    oldest = tuple(map(int, re.findall(r"\d+", metadata("diffusers")["Requires-Python"])[:2]))
+    tree = ast.parse(file.read_text(encoding="utf-8"), feature_version=oldest)
+    assert not any(getattr(node, "is_lazy", False) for node in ast.walk(tree))
+    # It evaluates annotations at once, so ruff must look for names that are not yet defined.
+    targets = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["ruff"]
+    assert targets["per-file-target-version"]["pipelines/*"] == "py{}{}".format(*oldest)
 
 
 def test_the_bundled_teacher_is_at_most_8_mb():

@@ -17,20 +17,13 @@ from diffusers.utils import convert_state_dict_to_kohya
 from lcm_toolkit.pipelines.scheduling_few_step import FewStepScheduler
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
-from support import assert_same_picture, picture, seeded
+from support import assert_same_picture, picture, seeded, stock_lora
 from transformers import CLIPConfig, CLIPImageProcessor
 
 from benchmarks.plain_lcm import add_lora
 from lcm_toolkit import ToolkitError, load, optimize, train
 
 PROMPT = "a red fox"
-
-
-def stock_lora(teacher, student, **options):
-    pipe = DiffusionPipeline.from_pretrained(teacher)
-    pipe.scheduler = LCMScheduler.from_config(pipe.scheduler.config)
-    pipe.load_lora_weights(student, **options)
-    return pipe
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])

@@ -1,14 +1,15 @@
 """What an earlier release stored still opens. The folders in stored/ are never regenerated."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, picture
+from support import ROOT, assert_same_picture, picture
 
-from lcm_toolkit import load, train
+from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import main
 from lcm_toolkit.files import read_json_lines
 from lcm_toolkit.methods.settings import training_settings
@@ -33,6 +34,25 @@ def test_a_version_1_run_exports_and_its_student_loads(version_1, tmp_path):
     main(["export", str(version_1), "--format", "lora", "--output", str(again)])
     torch.testing.assert_close(load_file(again), load_file(version_1 / LORA_FILE), rtol=0, atol=0)
     assert torch.equal(*(picture(load(model), "cat") for model in (version_1, again)))
+
+
+def test_a_version_1_run_keeps_its_cards_notes_and_knows_its_prompts(version_1, prompts_file):
+    command = {"config": version_1 / "config.yaml", "output": version_1}
+    with pytest.raises(ToolkitError, match="content of --data"):
+        train("lcm-lora", **command, data=prompts_file)
+    card = train("lcm-lora", **command) / "README.md"
+    card.write_text(card.read_text() + "Mine.\n")
+    text = (train("lcm-lora", **command, max_steps=3) / "README.md").read_text()
+    assert text.endswith("Mine.\n") and re.findall(r"\| steps \| (\d)", text) == ["3"]
+
+
+def test_a_version_2_run_goes_on_and_its_student_loads(version_1, tmp_path):
+    run = shutil.copytree(ROOT / "tests" / "stored" / "version-2", tmp_path / "two")
+    assert_same_picture(*(picture(load(model), "cat") for model in (run, version_1)))
+    train("lcm-lora", config=run / "config.yaml", output=run, max_steps=3)
+    third = read_json_lines(run / "metrics.jsonl")[2]
+    assert (third["loss"], third["grad_norm"]) == pytest.approx((0.135973, 0.126864), rel=1e-3)
+    assert not (run / "kept").exists()
 
 
 def test_an_auto_run_goes_on_without_the_settings_that_it_predates(tmp_path):

@@ -43,8 +43,8 @@ class Encoded:
     repeats: list[int] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     cut_captions: int = 0
-    # The examples that were taken, skipped ones included.
-    examples: int = 0
+    # Of each example that was taken, skipped ones included.
+    digests: list[bytes] = field(default_factory=list)
 
     def epoch(self) -> list[Sample]:
         """The samples with their repeats, of which only the ratios matter."""

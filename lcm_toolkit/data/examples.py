@@ -1,7 +1,6 @@
 """What every kind of --data is turned into."""
 
 import hashlib
-import itertools
 import json
 import re
 import unicodedata
@@ -40,6 +39,15 @@ class Example(NamedTuple):
         except ValueError, KeyError, TypeError, RecursionError:
             return None
 
+    def digest(self) -> bytes:
+        """Of what it teaches, however its files are stored."""
+        try:
+            image = self.image and hashlib.sha256(self.image.read_bytes()).hexdigest()
+            content = [image, self.text(), self.original_size(), self.repeats]
+        except OSError, ToolkitError:  # skipped, or refused when the run reaches it
+            content = []
+        return hashlib.sha256(json.dumps(content).encode()).digest()
+
 
 @dataclass
 class Dataset:
@@ -61,18 +69,6 @@ class Dataset:
         """Of the examples' names, which fix their order."""
         names = "\n".join(example.name for example in self.examples)
         return hashlib.sha256(names.encode(errors="replace")).hexdigest()
-
-    def content_digest(self, seed: int, count: int) -> str:
-        """Of the first `count` examples that a run takes, however their files are stored."""
-        total = hashlib.sha256()
-        for example in itertools.islice(self.shuffled(seed), count):
-            try:
-                image = example.image and hashlib.sha256(example.image.read_bytes()).hexdigest()
-                content = [image, example.text(), example.original_size(), example.repeats]
-            except OSError, ToolkitError:  # skipped, or refused when the run reaches it
-                content = []
-            total.update(json.dumps(content).encode())
-        return total.hexdigest()
 
 
 def clean_caption(text: str, where: str) -> str:

@@ -58,11 +58,11 @@ def read_shards(
             read = _read_tar if names[index].lower().endswith(".tar") else _read_parquet
             yield from read(fetch(names[index]), reads_text, dataset.skipped)
 
-    dataset.examples = sorted(
-        itertools.islice(stream(), LOOK_AHEAD), key=lambda example: example.name
-    )
+    first_reading = stream()
+    dataset.examples = sorted(itertools.islice(first_reading, LOOK_AHEAD), key=lambda x: x.name)
     if len(dataset.examples) == LOOK_AHEAD:
-        dataset.rest = lambda: itertools.islice(stream(), LOOK_AHEAD, None)
+        later = (itertools.islice(stream(), LOOK_AHEAD, None) for _ in itertools.count())
+        dataset.rest = itertools.chain([first_reading], later).__next__
     return dataset
 
 

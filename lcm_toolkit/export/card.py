@@ -92,10 +92,13 @@ def with_name(card: str, repo_id: str) -> str:
     return card.replace(named[1] if named else repr(OWN_NAME), repr(repo_id))
 
 
-def with_edits(card: str, before: str, edited: str) -> str:
-    """A new `card`, with the changes that its owner made to the one `before`."""
-    base, theirs, ours = (
-        with_scores(x, scores_section(None)).splitlines() for x in (before, edited, card)
+def with_edits(card: str, earlier: list[str], edited: str) -> str:
+    """A new `card`, with the changes that its owner made to the nearest of the `earlier` ones."""
+    ours, theirs, *bases = (
+        with_scores(x, scores_section(None)).splitlines() for x in (card, edited, *earlier)
+    )
+    base = max(
+        bases or [[]], key=lambda x: SequenceMatcher(None, x, theirs, autojunk=False).ratio()
     )
     edits, updates = (_changes(base, lines) for lines in (theirs, ours))
     added: dict[int, list[str]] = defaultdict(list)

@@ -47,10 +47,9 @@ class Repository:
         return {file.path: file for file in tree}
 
     def is_cached(self, name: str) -> bool:
-        """Under this commit, or with the same content under another."""
-        entry, blobs = self.files[name], self.folder.parents[1] / "blobs"
-        blob = entry and (entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        return (self.folder / name).is_file() or bool(blob and (blobs / blob).is_file())
+        """Under this commit or, most likely the same, under an earlier one."""
+        entry, copies = self.files[name], self.folder.parent.glob(f"*/{glob.escape(name)}")
+        return any(x.is_file() and (not entry or x.stat().st_size == entry.size) for x in copies)
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         if missing := [name for name in names if not (self.folder / name).is_file()]:

@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from diffusers import ModelMixin
 from safetensors import SafetensorError
 
 from lcm_toolkit.errors import ToolkitError, first_line
@@ -128,15 +127,9 @@ class ModelSource:
             if not issubclass(loader, torch.nn.Module):
                 return loader.from_pretrained(folder)
             files = self.weight_files(component, dtype != torch.float32)
-            is_safetensors, config = (
-                files[0].suffix == ".safetensors",
-                read_json(folder / "config.json"),
-            )
-            if (
-                issubclass(loader, ModelMixin)
-                and is_safetensors
-                and "quantization_config" not in config
-            ):
+            is_safetensors = files[0].suffix == ".safetensors"
+            config = read_json(folder / "config.json")
+            if is_safetensors and "quantization_config" not in config:
                 model, missing = read_model(loader, config, files, dtype)
             else:
                 model, found = loader.from_pretrained(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from diffusers import ModelMixin
 from safetensors import safe_open
 from torch import Tensor
 
@@ -17,19 +18,33 @@ def read_tensors(
     for file in files:
         # A mapped file would stay in memory beside the converted weights.
         with safe_open(file, "pt", backend="pread") as stored:
-            for name in stored.offset_keys():
-                if name.startswith(prefixes):
-                    x = stored.get_tensor(name)
-                    tensors[name] = x.to(dtype if x.is_floating_point() else x.dtype, copy=True)
+            names = [name for name in stored.offset_keys() if name.startswith(prefixes)]
+            # All at once: allocating between the reads would leave the heap full of holes.
+            for name, entry in ((name, stored.get_slice(name)) for name in names):
+                if "F" in entry.get_dtype():
+                    tensors[name] = torch.empty(entry.get_shape(), dtype=dtype)
+            for name in names:
+                x = stored.get_tensor(name)
+                tensors[name] = tensors[name].copy_(x) if x.is_floating_point() else x
     return tensors
 
 
 def read_model(
     model_class: Any, config: dict[str, Any], files: Sequence[Path], dtype: torch.dtype
 ) -> tuple[Any, list[str]]:
-    """A diffusers model and the weights that it lacks. `from_pretrained` reads a file whole."""
+    """A model and the weights that it lacks. Given files, `from_pretrained` holds them whole."""
+    tensors = read_tensors(files, dtype)
+    if not issubclass(model_class, ModelMixin):
+        model, found = model_class.from_pretrained(
+            None,
+            config=model_class.config_class.from_dict(config),
+            state_dict=tensors,
+            dtype=dtype,
+            output_loading_info=True,
+        )
+        return model, list(found["missing_keys"])
     with init_empty_weights():
         model = model_class.from_config(config)
-    tensors = model._fix_state_dict_keys_on_load(read_tensors(files, dtype))
+    tensors = model._fix_state_dict_keys_on_load(tensors)
     missing = model.load_state_dict(tensors, strict=False, assign=True).missing_keys
     return (model if missing else torch.nn.Module.to(model, dtype)), missing

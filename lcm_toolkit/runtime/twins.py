@@ -184,4 +184,8 @@ class Streamliner:
             return upsample
         if _geometry(conv) != [(3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"]:
             return upsample
-        return FoldedUpsample(upsample, self._derive(folded, conv.weight), conv.bias)
+        return FoldedUpsample(upsample, self._derive(self._in_parts, conv.weight), conv.bias)
+
+    def _in_parts(self, weight: Tensor) -> Tensor:
+        """Folded whole, its fp32 intermediates would be the peak of loading a model."""
+        return torch.cat([folded(part).to(self.dtype) for part in weight.split(64)], dim=1)

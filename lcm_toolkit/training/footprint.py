@@ -18,7 +18,7 @@ from lcm_toolkit.pipelines.sit import SiT
 # Left for the framework's own buffers, workspaces and fragmentation.
 USABLE_MEMORY = 0.85
 CHECKPOINTED_SHARE = 0.25
-WIDENED = 1.4
+WIDENED = 1.5
 # What a SiT block keeps per token and channel.
 SIT_NUMBERS = 24
 # Per trained number. Beside Muon, a critic still has AdamW's.

@@ -42,10 +42,11 @@ def finish_run(
     as_lora = student.fits_lora_file
     card = edited = card_text(student, as_lora, comparison)
     if (run.path / CARD_FILE).is_file():
-        # A record of format version 1 has no card, but that differed from this in little else.
-        former = replace(student, step=folder_manifest(run.path).get("step", step))
-        before = record.card or (run.holds_student() and card_text(former, as_lora, comparison))
-        edited = with_edits(card, before or "", read_text(run.path / CARD_FILE))
+        if not record.cards and run.holds_student():  # format version 1 kept none
+            former = replace(student, step=folder_manifest(run.path).get("step", step))
+            record.cards = [card_text(former, as_lora, comparison)]
+        edited = with_edits(card, record.cards, read_text(run.path / CARD_FILE))
+    record.cards.append(card)
     # A time limit is recorded as what it bought, so that the file repeats the run anywhere.
     bought = {"max_minutes": None, "max_steps": last}
     if settings.max_minutes:
@@ -60,7 +61,7 @@ def finish_run(
         )
         if comparison:
             save_sheet(comparison, folder / SHEET_FILE)
-    record.card, record.finished = card, True
+    record.cards, record.finished = [card], True
     run.save_record(record)
     if comparison:
         say(comparison.verdict())
@@ -71,7 +72,7 @@ def restore_student(
 ) -> None:
     """Export again whichever of a finished run's files are missing or cut short."""
     run = checkpoints.run
-    manifest = folder_manifest(run.path)
+    manifest = folder_manifest(run.path) if _is_whole(run.path / MANIFEST_FILE) else {}
     needed = [*manifest.get("files", []), MANIFEST_FILE, CARD_FILE]
     if not (lost := [name for name in needed if not _is_whole(run.path / name)]):
         return
@@ -88,7 +89,7 @@ def restore_student(
         for name in files_under(folder):
             if _is_whole(run.path / name):
                 (folder / name).unlink()
-        record.card = card if CARD_FILE in lost else record.card
+        record.cards += [card] * (CARD_FILE in lost)
     say(f"Exported step {step} again, since {lost[0]} was missing or damaged.")
 
 

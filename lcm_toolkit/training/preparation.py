@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from lcm_toolkit.console import gibibytes, plural, progress, say
 from lcm_toolkit.data.encoding import (
@@ -29,6 +29,12 @@ def samples_wanted(settings: TrainSettings, dataset: Dataset, samples_used: int)
     return min(samples_used, available, settings.max_samples or samples_used)
 
 
+def in_order(dataset: Dataset, seed: int) -> Iterator[Example]:
+    """As a run takes them. Prompts come round again, with new seeds."""
+    examples = dataset.shuffled(seed)
+    return examples if dataset.has_images else itertools.cycle(examples)
+
+
 def prepare(
     settings: TrainSettings,
     dataset: Dataset,
@@ -39,8 +45,7 @@ def prepare(
     out_of_time: Callable[[], bool],
 ) -> Encoded:
     """Running out of time ends it early, but never below `at_least` samples."""
-    examples = dataset.shuffled(settings.seed)
-    examples = examples if dataset.has_images else itertools.cycle(examples)
+    examples = in_order(dataset, settings.seed)
     size = chunk_size(settings.resolution, reading=dataset.has_images)
 
     def encode(chunk: list[Example], first: int) -> Encoded:
@@ -56,9 +61,11 @@ def prepare(
             if not (taken := list(itertools.islice(examples, count))):
                 break
             start = team.rank * size
-            mine = encode(taken[start : start + size], position + start)
+            mine = encode(chunk := taken[start : start + size], position + start)
+            mine.digests = [example.digest() for example in chunk]
             for part, part_late in team.gather((mine, out_of_time())):
                 total.samples += part.samples
+                total.digests += part.digests
                 total.repeats += part.repeats
                 total.skipped |= part.skipped
                 total.cut_captions += part.cut_captions
@@ -66,7 +73,6 @@ def prepare(
             bar.update(len(total.samples) - bar.n)
             position += len(taken)
         bar.total = bar.n
-    total.examples = position
     total.skipped |= dataset.skipped
     _summarise(total, dataset, encoder)
     return total

@@ -49,8 +49,8 @@ class RunRecord:
     # The digests of all files that the run has put in its folder, and on the Hub.
     written: list[str] = field(default_factory=list)
     uploaded: list[str] = field(default_factory=list)
-    # The model card as last generated, which tells the user's edits from it.
-    card: str = ""
+    # The model card as last generated, which tells the user's edits; two while it is replaced.
+    cards: list[str] = field(default_factory=list)
 
     def defaults(self) -> dict[str, Any]:
         chosen, values = ADJUSTABLE | set(self.given), brought_up_to_date(self.settings)

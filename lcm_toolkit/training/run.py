@@ -1,6 +1,8 @@
 """A training run from start to end: preparation, the loop, and the handover."""
 
 import gc
+import hashlib
+import itertools
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -130,12 +132,13 @@ class Run:
         self.team.gather(None)  # no process reads the folder before the leader holds its lock
         record, stored, earlier = self.record, self.folder.record(), self._earlier_run()
         if stored:
-            record.written, record.card = stored.written, stored.card
+            record.written, record.cards = stored.written, stored.cards
             record.uploaded = sorted({*stored.uploaded, *record.uploaded})
         if earlier is None:
             return False
         if earlier.examples:
-            self._note_data(earlier.examples, earlier.settings["seed"])
+            examples = preparation.in_order(self.dataset, earlier.settings["seed"])
+            self._note_data([x.digest() for x in itertools.islice(examples, earlier.examples)])
         earlier.check_continued_by(record)
         record.inputs = earlier.inputs | record.inputs
         if earlier.has_budget_of(record):
@@ -155,9 +158,9 @@ class Run:
             upload_for(self.settings, record)
         return record.finished
 
-    def _note_data(self, examples: int, seed: int) -> None:
-        self.record.examples = examples
-        self.record.inputs["data"][1:] = [self.dataset.content_digest(seed, examples)]
+    def _note_data(self, digests: list[bytes]) -> None:
+        self.record.examples = len(digests)
+        self.record.inputs["data"][1:] = [hashlib.sha256(b"".join(digests)).hexdigest()]
 
     def _train(self) -> Comparison | None:
         settings, team, plan, steps = self.settings, self.team, self.plan, self.checkpoints.steps()
@@ -253,8 +256,8 @@ class Run:
         )
         state.samples = record.samples = len(encoded.samples)
         if team.leads:
-            if encoded.examples > record.examples:
-                self._note_data(encoded.examples, settings.seed)
+            if len(encoded.digests) > record.examples:
+                self._note_data(encoded.digests)
             with self.folder.publishing(record, stale=["skipped.txt"]) as folder:
                 if skipped := sorted(encoded.skipped.items()):
                     write_text(
