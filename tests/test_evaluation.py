@@ -248,6 +248,21 @@ def test_a_report_never_replaces_other_work(student, scoring, tmp_path):
         assert snapshot(folder) == before
 
 
+def test_a_report_is_replaced_only_by_its_own_students(students, tmp_path):
+    first, second = (
+        shutil.copytree(students(x, "pixel"), tmp_path / x) for x in ("lcm", "lcm-lora")
+    )
+    scoring = {"output": tmp_path / "report", "samples": 8, "metrics": [], "teacher_steps": 2}
+    scoring["teacher"] = json.loads((first / "run.json").read_text())["settings"]["teacher"]
+    evaluate(first, **scoring)
+    before = snapshot(tmp_path / "report")
+    with pytest.raises(ToolkitError, match="another student's report"):
+        evaluate(second, **scoring)
+    assert snapshot(tmp_path / "report") == before
+    evaluate(first, **scoring, seed=1)
+    assert snapshot(tmp_path / "report") != before
+
+
 @pytest.mark.parametrize(
     ("student_scores", "rival", "verdict"),
     [

@@ -195,10 +195,20 @@ def test_the_fast_path_is_taken_again_and_reads_no_weight(students, monkeypatch)
 def test_an_array_that_was_taken_earlier_still_edits_a_watched_weight():
     layer = nn.Linear(4, 4).requires_grad_(False)
     array = layer.weight.numpy()
+    watch.make_watchable(layer)
     watching = watch.Watch(layer, {watch.storage_address(layer.weight)})
     assert not watching.changed()
     array[3, 3] += 1
     assert watching.changed()
+
+
+def test_one_watch_never_hides_an_edit_from_another():
+    layer = nn.Linear(4, 4).requires_grad_(False)
+    copied = {watch.storage_address(layer.weight)}
+    first = watch.Watch(layer, copied)
+    layer.weight.data[3, 3] += 1
+    assert not watch.Watch(layer, copied).changed()
+    assert first.changed()
 
 
 def test_a_callback_may_change_the_models_between_steps(students):

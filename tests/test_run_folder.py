@@ -36,6 +36,16 @@ def test_a_student_outlives_its_only_checkpoint(quick, tmp_path):
     assert (run / LORA_FILE).read_bytes() == student
 
 
+def test_a_student_outlives_a_return_to_an_earlier_checkpoint(quick, tmp_path):
+    run = train("lcm-lora", **quick(tmp_path, max_steps=4, checkpoint_every=2))
+    student = (run / LORA_FILE).read_bytes()
+    shutil.rmtree(max(run.glob("checkpoints/*")))
+    train("lcm-lora", **quick(run, max_steps=3))
+    assert (
+        (run / "kept" / "1" / LORA_FILE).read_bytes() == student != (run / LORA_FILE).read_bytes()
+    )
+
+
 def test_notes_on_the_card_survive_and_its_facts_are_renewed(quick, tmp_path):
     settings = quick(tmp_path / "run", max_steps=1, validate_every=9)
 

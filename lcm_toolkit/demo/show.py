@@ -19,7 +19,9 @@ SHOWCASE = [
 
 
 def run_demo(settings: DemoSettings) -> None:
-    check_report_folder(settings.output, also_ours=[STUDENT_FOLDER])
+    check_report_folder(
+        settings.output, settings.output / STUDENT_FOLDER, also_ours=[STUDENT_FOLDER]
+    )
     say(
         "The bundled teacher is a very small Stable Diffusion that draws emoji in 25 steps.\n"
         f"Distilling it into a 1-4 step LoRA takes {settings.max_minutes:g} minutes.\n"

@@ -53,18 +53,32 @@ def evaluate(model: str | Path, **settings: Any) -> Comparison:
 
 
 def run_evaluation(settings: EvaluateSettings) -> Comparison:
-    check_report_folder(settings.output)
+    check_report_folder(settings.output, settings.model)
     comparison = Evaluation(settings).run()
     publish(comparison, settings.output, Path(settings.model).expanduser())
     return comparison
 
 
-def check_report_folder(folder: Path, also_ours: Sequence[str] = ()) -> None:
-    """An earlier report may be replaced; nothing else may."""
+def check_report_folder(folder: Path, model: str | Path, also_ours: Sequence[str] = ()) -> None:
+    """An earlier report on the same student may be replaced; nothing else may."""
     names = {entry.name for entry in visible_entries(folder)} - set(also_ours)
-    earlier = METRICS_FILE in names and "verdict" in read_json(folder / METRICS_FILE)
-    if folder.is_file() or names - ({METRICS_FILE, REPORT_FILE, SHEET_FILE} if earlier else set()):
+    earlier = read_json(folder / METRICS_FILE) if METRICS_FILE in names else {}
+    is_report = isinstance(earlier, dict) and "verdict" in earlier
+    if folder.is_file() or names - (
+        {METRICS_FILE, REPORT_FILE, SHEET_FILE} if is_report else set()
+    ):
         raise ToolkitError(f"{folder} holds other work; choose a new or empty folder.")
+    if earlier.get("student_id") not in (None, _student_id(model, folder)):
+        raise ToolkitError(
+            f"{folder} holds another student's report; choose a new or empty folder."
+        )
+
+
+def _student_id(model: str | Path, report: Path) -> str:
+    """The same after a student and its report have moved together."""
+    place = Path(model)
+    is_near = place.is_absolute() and place.anchor == report.anchor
+    return cache_key(str(place.resolve().relative_to(report, walk_up=True) if is_near else model))
 
 
 def publish(comparison: Comparison, folder: Path, student_folder: Path) -> None:
@@ -164,6 +178,7 @@ class Evaluation:
             else None,
             noise_floor=noise_floor,
             missing=self.missing,
+            student_id=_student_id(self.settings.model, self.settings.output),
             trained_on_dino=self.trained_on_dino and any(isinstance(x, Dino) for x in self.judges),
         )
 

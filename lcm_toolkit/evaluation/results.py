@@ -64,6 +64,8 @@ class Comparison:
     missing: dict[str, str] = field(default_factory=dict)
     # A student that was trained against DINOv2 is not judged by it.
     trained_on_dino: bool = False
+    # Tells this student's report from another's, without naming a path.
+    student_id: str = ""
 
     @property
     def metrics(self) -> list[str]:

@@ -52,7 +52,8 @@ class FastTextEncoder:
 
 class FastUNet:
     def __init__(self, unet: Any, attention: str, compiled: bool) -> None:
-        kernel = kernel_for(unet, attention, unet.device, unet.dtype)
+        self.device, self.dtype = unet.device, unet.dtype  # each asking walks the whole network
+        kernel = kernel_for(unet, attention, self.device, self.dtype)
         fuse = compiled and can_fuse(unet.device)
         streamliner = Streamliner(unet.dtype, kernel, fuse)
         self.twin, self.copied = streamliner.twin(unet), streamliner.copied
@@ -83,7 +84,7 @@ def overflows_fp16(vae: Any) -> bool:
 class FastDecoder:
     def __init__(self, vae: Any, compiled: bool, widen: bool) -> None:
         """With `widen`, compute in a type that has fp32's range, as stock SDXL pipelines do."""
-        self.dtype = vae.dtype
+        self.device, self.dtype = vae.device, vae.dtype
         if widen and overflows_fp16(vae):
             self.dtype = torch.bfloat16 if has_bf16(vae.device) else torch.float32
         streamliner = Streamliner(self.dtype, fuse=compiled and can_fuse(vae.device))
@@ -102,7 +103,7 @@ class Sampler:
     """From noise to pixels with no wait for the device, and so one CUDA graph."""
 
     def __init__(self, unet: FastUNet, decoder: FastDecoder, scheduler: Any, scale: float) -> None:
-        self.twins, self._scale, device = (unet, decoder), scale, unet.twin.device
+        self.twins, self._scale, device = (unet, decoder), scale, unet.device
         self._config, self._signal = _step_config(scheduler), scheduler.alphas_cumprod.clone()
         schedule = NoiseSchedule(self._config, self._signal.sqrt(), (1 - self._signal).sqrt())
         self.run = Replayed(partial(_sample, unet, decoder, schedule.to(device), scale), device)

@@ -47,7 +47,7 @@ def card_metadata(folder: Path) -> dict[str, Any]:
     """The header of a model's card. A missing or malformed one says nothing."""
     try:
         return metadata_load(folder / "README.md") or {}
-    except OSError, ValueError, yaml.YAMLError:
+    except OSError, ValueError, RecursionError, yaml.YAMLError:
         return {}
 
 

@@ -127,18 +127,19 @@ class Engine:
             return call(**arguments | wrapped)
 
     def _twins(self, pipe: Any) -> tuple[FastUNet | None, FastDecoder | None]:
+        unet = self._unet.of(pipe.unet)
         if self.tiny:
-            place = (pipe._execution_device, pipe.unet.dtype)
+            place = (unet.device, unet.dtype) if unet else (pipe._execution_device, pipe.unet.dtype)
             if (self.tiny.device, self.tiny.dtype) != place:
                 self.tiny.to(*place)
-        twins = self._unet.of(pipe.unet), self._decoder.of(self.tiny or pipe.vae)
+        twins = unet, self._decoder.of(self.tiny or pipe.vae)
         if self._sampler and self._sampler.twins != twins:
             self._sampler = None  # it holds the old twins' memory
         return twins
 
     def _sampler_for(self, pipe: Any) -> Sampler | None:
         (unet, decoder), scale = self._twins(pipe), (self.tiny or pipe.vae).config.scaling_factor
-        if unet is None or decoder is None or unet.twin.device != decoder.twin.device:
+        if unet is None or decoder is None or unet.device != decoder.device:
             return None
         if not (self._sampler and self._sampler.follows(pipe.scheduler, scale)):
             self._sampler = Sampler(unet, decoder, pipe.scheduler, scale)

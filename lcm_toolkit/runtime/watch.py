@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Collection
 from functools import cache
+from itertools import filterfalse
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
@@ -17,10 +17,11 @@ CONTAINERS = {
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
     "_active_adapter",
 }
-# For each storage, how often it has been found written to.
-_WRITES: WeakKeyDictionary[torch.UntypedStorage, list[int]] = WeakKeyDictionary()
+# Modules that only hold others, and never run.
+HOLDERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
 # Unlike `data_ptr`, it does not count as a write.
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
+_is_marked = torch._C._is_cow_tensor
 
 
 def has_overrides(instance: Any) -> bool:
@@ -78,35 +79,46 @@ def make_watchable(network: nn.Module) -> None:
     """Move weights that lie in a file's buffer into torch's own memory, where writes show."""
     for weight in network.parameters():
         if not (weight.untyped_storage().resizable() or weight.is_inference()):
-            weight.data = weight.data.clone()
+            try:
+                torch._lazy_clone(weight)
+                weight.data_ptr()  # torch's own, but shared with NumPy: it must stay, unmarked
+            except RuntimeError:
+                weight.data = weight.data.clone()
 
 
 class _WeightWatch:
-    """Notices any edit of a weight, even one through `.data`, which has no version counter.
+    """Notices any edit of the weights, even one through `.data`, which has no version counter.
 
     A copy-on-write storage loses that mark at its first write, so an untouched weight is never
     read. Some reads lose the mark too, so a checksum has the last word.
     """
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight, self.checksum = weight.detach(), _checksum(weight)
-        self._writes = _WRITES.setdefault(weight.untyped_storage(), [0])
-        self._seen = self._count_writes()
+    # Of all watches: marking a storage again hides a write from the others.
+    markings = 0
 
-    def _count_writes(self) -> int:
-        """The count is shared, because marking the storage again hides a write from the others."""
-        if not torch._C._is_cow_tensor(self.weight):
-            self._writes[0] += 1
-            if self.weight.untyped_storage().resizable():  # not, if NumPy can write to it
-                torch._lazy_clone(self.weight)
-        return self._writes[0]
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._weights = [weight.detach() for weight in weights]
+        self._checksums = list(map(_checksum, self._weights))
+        self._mark()
+
+    def _mark(self) -> None:
+        for weight in filterfalse(_is_marked, self._weights):
+            if weight.untyped_storage().resizable():  # not, if NumPy can write to it
+                torch._lazy_clone(weight)
+                _WeightWatch.markings += 1
+        self._seen = _WeightWatch.markings
 
     def changed(self) -> bool:
-        if self._count_writes() == self._seen:
+        trusts_marks = self._seen == _WeightWatch.markings
+        if trusts_marks and all(map(_is_marked, self._weights)):
             return False
-        is_same = torch.equal(_checksum(self.weight), self.checksum)
-        self._seen = self._count_writes()
-        return not is_same
+        for weight, checksum in zip(self._weights, self._checksums, strict=True):
+            if not (
+                (trusts_marks and _is_marked(weight)) or torch.equal(_checksum(weight), checksum)
+            ):
+                return True
+        self._mark()
+        return False
 
 
 @torch.no_grad()
@@ -123,30 +135,33 @@ class Watch:
     """
 
     def __init__(self, network: nn.Module, copied: Collection[int]) -> None:
-        self._modules, self._parameters = list(network.modules()), list(network.parameters())
-        self._kinds: list[Any] = list({*map(type, self._modules)})
-        self._live: list[Any] = [vars(module) for module in self._modules]
-        self._live += [
+        modules = list(network.modules())
+        self._layers = [module for module in modules if not isinstance(module, HOLDERS)]
+        self._kinds: list[Any] = list({*map(type, self._layers)})
+        self._parameters = list(network.parameters())
+        containers = [x._modules for x in modules if isinstance(x, HOLDERS)] + [
             value
-            for module in self._modules
-            for name, value in vars(module).items()
+            for layer in self._layers
+            for name, value in vars(layer).items()
             if isinstance(value, dict | list) and (name in CONTAINERS or name[0] != "_")
         ]
-        self._live += [vars(x.config) for x in self._modules if "_internal_dict" in vars(x)]
+        configs = [vars(x.config) for x in self._layers if "_internal_dict" in vars(x)]
+        self._empty = list(filterfalse(None, containers))
+        self._live = [*map(vars, self._layers), *filter(None, containers), *configs]
         self._then, self._stamps = list(map(copy.copy, self._live)), self._stamp()
-        self._weights = [_WeightWatch(x) for x in self._parameters if storage_address(x) in copied]
+        self._weights = _WeightWatch([x for x in self._parameters if storage_address(x) in copied])
 
     def _stamp(self) -> list[Any]:
         return [
             *map(storage_address, self._parameters),
-            *map(type, self._modules),
+            *map(type, self._layers),
             *(kind.forward for kind in self._kinds),
         ]
 
     def changed(self) -> bool:
         try:
-            if self._live != self._then:
+            if any(self._empty) or self._live != self._then:
                 return True
         except RuntimeError:  # comparing a replaced tensor with its predecessor
             return True
-        return self._stamp() != self._stamps or any(map(_WeightWatch.changed, self._weights))
+        return self._stamp() != self._stamps or self._weights.changed()

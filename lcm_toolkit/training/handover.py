@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -40,10 +41,13 @@ def finish_run(
         say(f"By step {last} different seeds gave nearly one picture, so this is step {step}.")
     student = _student(settings, family, checkpoints, step)
     as_lora = student.fits_lora_file
+    earlier = _manifest_in(run.path)
+    # A student whose checkpoint is lost may be further along than the run now is.
+    dear = earlier["files"] if earlier.get("step", 0) > last else []
     card = edited = card_text(student, as_lora, comparison)
     if (run.path / CARD_FILE).is_file():
         if not record.cards and run.holds_student():  # format version 1 kept none
-            former = replace(student, step=folder_manifest(run.path).get("step", step))
+            former = replace(student, step=earlier.get("step", step))
             record.cards = [card_text(former, as_lora, comparison)]
         edited = with_edits(card, record.cards, read_text(run.path / CARD_FILE))
     record.cards.append(card)
@@ -52,7 +56,7 @@ def finish_run(
     if settings.max_minutes:
         bought["max_samples"] = checkpoints.state(step).samples
     # A run that was carried on must not keep the pictures and scores of its former end.
-    with run.publishing(record, stale=(SHEET_FILE, METRICS_FILE)) as folder:
+    with run.publishing(record, (SHEET_FILE, METRICS_FILE), dear) as folder:
         write_folder(student, folder, as_lora)
         write_text(folder / CARD_FILE, edited)
         write_text(folder / "config.yaml", as_yaml(settings.model_copy(update=bought)))
@@ -72,7 +76,7 @@ def restore_student(
 ) -> None:
     """Export again whichever of a finished run's files are missing or cut short."""
     run = checkpoints.run
-    manifest = folder_manifest(run.path) if _is_whole(run.path / MANIFEST_FILE) else {}
+    manifest = _manifest_in(run.path)
     needed = [*manifest.get("files", []), MANIFEST_FILE, CARD_FILE]
     if not (lost := [name for name in needed if not _is_whole(run.path / name)]):
         return
@@ -91,6 +95,10 @@ def restore_student(
                 (folder / name).unlink()
         record.cards += [card] * (CARD_FILE in lost)
     say(f"Exported step {step} again, since {lost[0]} was missing or damaged.")
+
+
+def _manifest_in(folder: Path) -> dict[str, Any]:
+    return folder_manifest(folder) if _is_whole(folder / MANIFEST_FILE) else {}
 
 
 def _is_whole(file: Path) -> bool:

@@ -76,18 +76,20 @@ class RunFolder:
             yield
 
     def publishing(
-        self, record: RunRecord, stale: Sequence[str] = ()
+        self, record: RunRecord, stale: Sequence[str] = (), dear: Sequence[str] = ()
     ) -> AbstractContextManager[Path]:
         """Give a scratch folder whose files then replace the run's own, and remove `stale` ones.
 
-        A file that the run did not write is moved to kept/ instead. The card is merged beforehand.
+        A file that the run did not write, or a `dear` one, is moved to kept/ instead. The card is
+        merged beforehand.
         """
 
         def make_way(scratch: Path) -> None:
             new = {name: sha256(scratch / name) for name in files_under(scratch)}
             for name in sorted({*new, *stale} - {CARD_FILE}):
                 path = self.path / name
-                if path.is_file() and sha256(path) not in (new.get(name), *record.written):
+                replaceable = [new.get(name), *([] if name in dear else record.written)]
+                if path.is_file() and sha256(path) not in replaceable:
                     self._keep(name)
                 elif name not in new:
                     path.unlink(missing_ok=True)
@@ -101,7 +103,7 @@ class RunFolder:
         place = next(place for place in places if not place.exists())
         place.parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).rename(place)
-        say(f"{name} may hold changes of yours, so it is now {place}.")
+        say(f"{name} may hold work of yours, so it is now {place}.")
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_json_lines(self.metrics_file)
