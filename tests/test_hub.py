@@ -1,8 +1,5 @@
 """Uploading and loading by repository id, against a mock Hub on loopback."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -11,10 +8,10 @@ from safetensors.torch import load, load_file
 from support import (
     assert_same_picture,
     draw_with_stock_diffusers,
-    environment,
     flags,
     picture,
     python,
+    refusal,
     snapshot,
 )
 
@@ -89,19 +86,11 @@ def test_push_then_load_by_id(hub, quick, teachers, tmp_path):
     ],
 )
 def test_hub_trouble_is_one_sentence_before_training(
-    hub, quick, teachers, tmp_path, changes, token, message
+    own_hub, quick, teachers, tmp_path, monkeypatch, changes, token, message
 ):
-    hub.publish("someone/base", teachers["sd"])
-    arguments = flags(quick(tmp_path / "run", **changes))
-    result = subprocess.run(
-        [sys.executable, "-m", "lcm_toolkit", "train", "lcm-lora", *arguments],
-        env=environment(**hub.client | {"HF_TOKEN": token}),
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 1
-    assert message in result.stderr.splitlines()[-1]
-    assert "Traceback" not in result.stderr
+    own_hub.publish("someone/base", teachers["sd"])
+    monkeypatch.setenv("HF_TOKEN", token)
+    assert message in refusal("train", "lcm-lora", *flags(quick(tmp_path / "run", **changes)))
     assert not (tmp_path / "run").exists()
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 import pyarrow
 import pytest
 from pyarrow import parquet
-from support import PROMPTS, assert_same_weights, flags, python
+from support import PROMPTS, assert_same_weights
 
 from lcm_toolkit import ToolkitError, train
 from lcm_toolkit.data import shards
@@ -157,13 +157,12 @@ def test_a_short_run_opens_only_the_shards_that_it_needs(quick, images, tmp_path
 
 
 @pytest.mark.parametrize("arrange", [to_parquet, to_jsonl])
-def test_hub_data_sets(hub, quick, images, tmp_path, arrange):
+def test_hub_data_sets(own_hub, quick, images, tmp_path, arrange):
     local = train("lcm-lora", **quick(tmp_path / "local", data=images))
-    hub.publish("someone/pictures", arrange(images) or images)
-    arguments = flags(quick(tmp_path / "remote", data="someone/pictures"))
-    python("-m", "lcm_toolkit", "train", "lcm-lora", *arguments, **hub.client)
+    own_hub.publish("someone/pictures", arrange(images) or images)
+    train("lcm-lora", **quick(tmp_path / "remote", data="someone/pictures"))
     assert_same_weights(local, tmp_path / "remote")
-    assert "data/test-0.parquet" not in hub.fetched
+    assert "data/test-0.parquet" not in own_hub.fetched
 
 
 def test_sources_that_cannot_be_used_say_why(images, tmp_path):

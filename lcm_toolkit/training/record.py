@@ -68,6 +68,19 @@ class RunRecord:
             if name in self.settings
         }
 
+    def restate(self, command: MethodSettings, samples: int) -> MethodSettings:
+        """Read a command, such as one with the run's config.yaml, as the one that started it.
+
+        `samples` is the number that the run has trained on so far.
+        """
+        given, places = command.model_dump(mode="json"), self.locations(command.output)
+        changes = {name: x for name, x in places.items() if given.get(name) == self.settings[name]}
+        if not command.init:
+            changes["init"] = self.settings["init"]
+        if command.max_samples == samples and not self.settings["max_samples"]:
+            changes["max_samples"] = None
+        return command.model_copy(update={k: x for k, x in changes.items() if x != given.get(k)})
+
     def changed_inputs(self, inputs: Inputs) -> list[str]:
         """Each as a phrase. Digests that a record's format version lacked cannot differ."""
         changed = [

@@ -55,9 +55,12 @@ class Run:
         self.folder = RunFolder(requested.output)
         self.checkpoints = Checkpoints(self.folder)
         earlier = self._earlier_run()
-        self.plan = plan = Plan(
-            self._resumed(requested, earlier) if earlier else requested, earlier
-        )
+        steps, command = self.checkpoints.steps(), requested
+        if earlier:
+            command = earlier.restate(
+                requested, self.checkpoints.state(steps[-1]).samples if steps else 0
+            )
+        self.plan = plan = Plan(command, earlier)
         self.family, self.team = plan.family, plan.team
         plan.footprint.check_fits(self.settings, plan.memory)
 
@@ -108,25 +111,6 @@ class Run:
         )
         return record if has_work else None
 
-    def _resumed(self, requested: MethodSettings, earlier: RunRecord) -> MethodSettings:
-        """Read a command that repeats the run's config.yaml as the one that started it."""
-        given, then, steps = (
-            requested.model_dump(mode="json"),
-            earlier.settings,
-            self.checkpoints.steps(),
-        )
-        places = earlier.locations(self.folder.path)
-        changes = {name: place for name, place in places.items() if given.get(name) == then[name]}
-        if not requested.init:
-            changes["init"] = then.get("init")
-        if (
-            steps
-            and not then["max_samples"]
-            and requested.max_samples == self.checkpoints.state(steps[-1]).samples
-        ):
-            changes["max_samples"] = None
-        return requested.model_copy(update={k: v for k, v in changes.items() if v != given.get(k)})
-
     def _take_over(self) -> bool:
         """Go on from what the folder holds, if it is this run's. Say whether that is finished."""
         self.team.gather(None)  # no process reads the folder before the leader holds its lock
@@ -140,7 +124,7 @@ class Run:
             examples = preparation.in_order(self.dataset, earlier.settings["seed"])
             self._note_data([x.digest() for x in itertools.islice(examples, earlier.examples)])
         earlier.check_continued_by(record)
-        record.inputs = earlier.inputs | record.inputs
+        record.inputs, record.given = earlier.inputs | record.inputs, earlier.given
         if earlier.has_budget_of(record):
             record.samples, record.finished = earlier.samples, earlier.finished
         if not (record.finished or self.checkpoints.steps()):
@@ -151,7 +135,7 @@ class Run:
         self.team.gather(None)  # every process has read the folder before the leader writes to it
         if record.finished:
             moved = {k: record.settings[k] for k in (*LOCATIONS, "output") if k in record.settings}
-            record.settings, record.given = earlier.settings | moved, earlier.given
+            record.settings = earlier.settings | moved
             if record.settings != earlier.settings and self.team.leads:
                 self.folder.save_record(record)
         elif self.settings.push_to_hub and self.team.leads:
