@@ -10,6 +10,7 @@ import argparse
 import itertools
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -28,7 +29,8 @@ from benchmarks.random_models import ARCHITECTURES, saved_model
 from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.settings import BUNDLED
 
-DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+# Spawned processes inherit the command line.
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" or "--bf16" in sys.argv else torch.float32
 CONTENDERS = ("stock", "compiled", "ours", "ours-again", "ours-uncompiled", "ours-tiny-decoder")
 SECONDS_PER_CASE, MIN_CALLS = 2.0, 3
 
@@ -118,6 +120,7 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=[*ARCHITECTURES, BUNDLED], default="sd15")
     parser.add_argument("--resolution", type=int)
+    parser.add_argument("--bf16", action="store_true", help="on a CPU; a GPU always takes it")
     parser.add_argument("--steps", type=int, nargs="+", default=[4, 1])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8])
     parser.add_argument(

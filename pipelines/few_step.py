@@ -124,6 +124,8 @@ def _merged(module: Any) -> Any:
     """A copy with the active LoRAs merged in. It shares the weights that they leave alone."""
     if _is_lora_layer(module):
         layer = copy.deepcopy(module).cpu()
+        if layer.get_base_layer().weight.dtype == torch.bfloat16:
+            layer.float()  # or a small update would round away
         if layer.disable_adapters and layer.merged:
             layer.unmerge()
         elif not (layer.disable_adapters or layer.merged):

@@ -19,6 +19,7 @@ from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.upsampling import Upsample2D
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
 from support import picture, seeded, waits_for_device
@@ -26,6 +27,7 @@ from support import picture, seeded, waits_for_device
 from lcm_toolkit import ToolkitError, load, optimize
 from lcm_toolkit.inference import engine
 from lcm_toolkit.runtime.graphs import KEPT_GRAPHS, Replayed
+from lcm_toolkit.runtime.precision import rounded_fairly
 from lcm_toolkit.runtime.rewrites import FoldedUpsample
 from lcm_toolkit.runtime.twins import Streamliner
 
@@ -276,3 +278,24 @@ def test_requests_that_cannot_work_say_why(students):
         optimize(load(students("lcm", "pixel")))
     with pytest.raises(ValueError, match="divisible by 8"):
         optimize(pipe)(PROMPT, height=12, width=12)
+
+
+def test_a_faint_lora_survives_being_merged_into_bf16():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512, bias=False)).bfloat16()
+    before = model[0].weight.float()
+    inject_adapter_in_model(LoraConfig(r=1, lora_alpha=1, target_modules=["0"]), model)
+    model[0].lora_A.default.weight.data.fill_(2**-8)
+    model[0].lora_B.default.weight.data.fill_(2**-9)  # a sixteenth of most weights' last place
+    merged = Streamliner(torch.bfloat16).twin(model)[0].weight
+    assert (merged.float() - before).mean().item() == pytest.approx(2**-17, rel=0.05)
+    assert torch.equal(rounded_fairly(before, torch.bfloat16).float(), before)
+
+
+def test_a_bf16_pipeline_saves_its_lora_whole(students, tmp_path):
+    pipe = load(students("lcm-lora", "sd"), dtype=torch.bfloat16, device="cpu")
+    pipe.set_adapters("student", 0.01)
+    pipe.save_pretrained(tmp_path)
+    layer, saved = (x.unet.mid_block.resnets[0].conv1 for x in (pipe, load(tmp_path, device="cpu")))
+    update = layer.float().get_delta_weight("student")
+    torch.testing.assert_close(saved.weight - layer.base_layer.weight, update, rtol=0, atol=1e-7)

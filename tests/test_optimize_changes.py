@@ -14,7 +14,7 @@ from torch import nn
 
 from lcm_toolkit import load, optimize
 from lcm_toolkit.inference import engine
-from lcm_toolkit.runtime import watch
+from lcm_toolkit.runtime import packed_layers, watch
 
 PROMPT = "a red fox"
 CALLS = [{}, {"true_cfg_scale": 1.5}]
@@ -150,8 +150,46 @@ def exact_arithmetic(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture
+def packing(monkeypatch):
+    """Treat tiny models as large ones are treated on a CPU."""
+    for name in ("MIN_PARAMETERS", "MIN_WEIGHTS"):
+        monkeypatch.setattr(packed_layers, name, 0)
+
+
+@pytest.mark.parametrize("family", ["sd", "sdxl"])
+def test_packed_weights_draw_the_same_at_every_size_with_no_compiler(students, packing, family):
+    pipe = load(students("lcm-lora", family), device="cpu")
+    if not packed_layers.repays_packing(pipe.unet, torch.float32):
+        pytest.skip("needs oneDNN on x86")
+    fast = optimize(pipe)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for call in [*CALLS, {"height": 24, "width": 40}, {"num_images_per_prompt": 3}, {}]:
+            with torch.inference_mode(bool(call)):
+                agreed(pipe, fast, **call)
+    assert fast._engine._unet.of(pipe.unet).twin.conv_in.weight.is_mkldnn
+
+
+@pytest.mark.parametrize(
+    ("family", "least", "has_bf16", "expected"),
+    [
+        ("sd", 0, True, torch.bfloat16),
+        ("sd", 0, False, torch.float32),
+        ("sd", 10**7, True, torch.float32),
+        ("pixel", 0, True, torch.float32),
+    ],
+)
+def test_a_cpu_loads_large_models_in_bf16_where_it_has_it(
+    students, monkeypatch, family, least, has_bf16, expected
+):
+    student = students("lcm", family)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    monkeypatch.setattr("lcm_toolkit.inference.loading.MIN_PARAMETERS", least)
+    assert load(student, device="cpu").unet.dtype == expected
+
+
 @pytest.mark.parametrize("name", ALL)
-def test_each_change_takes_effect(students, name):
+def test_each_change_takes_effect(students, packing, name):
     student = students("lcm-lora", "sd")
     pipe = load(student, dtype=torch.float32)
     fast, changes = optimize(pipe, compile=False), Changes(pipe, student, random.Random(1))
@@ -164,7 +202,9 @@ def test_each_change_takes_effect(students, name):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 6))))
-def test_any_sequence_of_changes(students, seed):
+def test_any_sequence_of_changes(students, request, seed):
+    if seed % 3 == 0:
+        request.getfixturevalue("packing")
     chance, student = random.Random(seed), students("lcm-lora", ("sd", "sdxl")[seed % 2])
     pipe = load(student, dtype=torch.float32)
     fasts, changes = (

@@ -11,6 +11,7 @@ from lcm_toolkit.diffusion.samplers import jump_and_renoise
 from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule
 from lcm_toolkit.runtime.attention import kernel_for
 from lcm_toolkit.runtime.graphs import Replayed, compile_regions
+from lcm_toolkit.runtime.packed_layers import pack_layers, repays_packing
 from lcm_toolkit.runtime.precision import has_bf16
 from lcm_toolkit.runtime.rewrites import FusedAttention
 from lcm_toolkit.runtime.twins import Streamliner, can_fuse
@@ -59,7 +60,9 @@ class FastUNet:
         self.twin, self.copied = streamliner.twin(unet), streamliner.copied
         fused = (module for module in self.twin.modules() if isinstance(module, FusedAttention))
         self._text_readers = [module for module in fused if module.to_q is not None]
-        if compiled and unet.device.type != "cuda":
+        if repays_packing(unet, self.dtype):
+            self.copied |= pack_layers(self.twin)
+        elif compiled and self.device.type != "cuda":
             compile_regions(self.twin)
         self.step = Replayed(self._step, unet.device)
 
@@ -90,7 +93,9 @@ class FastDecoder:
         streamliner = Streamliner(self.dtype, fuse=compiled and can_fuse(vae.device))
         self.twin, self.copied = streamliner.twin(vae), streamliner.copied
         self.twin.encoder = None
-        if compiled and vae.device.type != "cuda":
+        if repays_packing(vae, self.dtype):
+            self.copied |= pack_layers(self.twin)
+        elif compiled and self.device.type != "cuda":
             compile_regions(self.twin.decoder)
         self.decode = Replayed(self, vae.device)
 

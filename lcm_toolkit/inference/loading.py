@@ -22,7 +22,8 @@ from lcm_toolkit.models.source import LoneModel, ModelSource, lora_file_of
 from lcm_toolkit.models.teacher import Teacher, WithOtherUnet
 from lcm_toolkit.pipelines import pipeline_flow
 from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY, is_turbo
-from lcm_toolkit.runtime.precision import default_device
+from lcm_toolkit.runtime.packed_layers import MIN_PARAMETERS
+from lcm_toolkit.runtime.precision import cpu_has_fast_bf16, default_device
 from lcm_toolkit.settings import TeacherSettings
 
 type Task = Literal["text-to-image", "image-to-image", "inpainting"]
@@ -80,8 +81,8 @@ def load(
 
     `base`, `vae` and `style_lora` replace those that a LoRA names. `controlnet` is a model, a Hub
     id or a folder, or a list of them. The pipeline goes to CUDA in fp16 if there is a GPU, else to
-    the CPU in fp32. No code from the model's repository is run. An undistilled model keeps its
-    stock defaults.
+    the CPU: in bf16 where that is the faster, or in fp32. No code from the model's repository is
+    run. An undistilled model keeps its stock defaults.
     """
     student = locate(model, {"teacher": base, "vae": vae, "style_lora": style_lora})
     return load_located(student, task, device, dtype, controlnet)
@@ -116,8 +117,12 @@ def load_located(
 
 
 def pipeline_dtype(family: Family, device: torch.device) -> torch.dtype:
-    """A pixel pipeline steps in this type, and its 1 / alpha is too steep for fp16."""
-    return torch.float16 if device.type == "cuda" and family.reads_text else torch.float32
+    """A pixel pipeline steps in this type, and its 1 / alpha is too steep for half precision."""
+    if family.reads_text and device.type == "cuda":
+        return torch.float16
+    is_large = family.reads_text and family.skeleton.num_parameters() >= MIN_PARAMETERS
+    is_fast = device.type == "cpu" and is_large and cpu_has_fast_bf16()
+    return torch.bfloat16 if is_fast else torch.float32
 
 
 def _scheduler_of(student: Located) -> Any:

@@ -45,7 +45,7 @@ def optimize(
 ) -> Any:
     """Return a faster pipeline that shares `pipe`'s models and takes the same arguments.
 
-    The first call compiles Triton kernels on a GPU; on a CPU, each new size or batch goes through
+    The first call compiles Triton kernels on a GPU. On a CPU, a small model goes through
     torch.compile. `compile=False` skips both and needs no compiler. `attention` is auto, sdpa or
     xformers. `tiny_decoder` (True, a Hub id or a folder) decodes with an `AutoencoderTiny`, which
     is far faster and changes fine detail.

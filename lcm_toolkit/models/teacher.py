@@ -14,6 +14,7 @@ from lcm_toolkit.models.lora import load_lora
 from lcm_toolkit.models.marks import mark_of
 from lcm_toolkit.models.single_file import SingleFile
 from lcm_toolkit.models.source import WEIGHTED, LoneModel, ModelSource, lora_file_of
+from lcm_toolkit.runtime.precision import rounded_fairly
 from lcm_toolkit.settings import TeacherSettings
 
 SD_LATENT_SCALE = 0.18215  # what an old config leaves unsaid
@@ -130,6 +131,8 @@ class Teacher(ModelSource):
         for layer in load_lora(self, file, model, component).values():
             layer.scale_layer(weight)
             layer.float().merge()
+            merged = layer.get_base_layer().weight
+            merged.data = rounded_fairly(merged.data, dtype)
             layer.to(dtype)
         recurse_remove_peft_layers(model)
         vars(model).pop("peft_config", None)

@@ -26,13 +26,13 @@ USUAL_SHAPES = (((1, 1), (0, 0), (1, 1)), ((3, 3), (1, 1), (1, 1)), ((3, 3), (1,
 
 
 @cache
-def _has_product(dtype: torch.dtype) -> bool:
+def has_product(dtype: torch.dtype) -> bool:
     is_bf16 = dtype == torch.bfloat16
     return torch.ops.mkldnn._is_mkldnn_bf16_supported() if is_bf16 else dtype == torch.float32
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _has_product(rows.dtype) or rows.numel() * len(weight) < MIN_WORK:
+    if not has_product(rows.dtype) or rows.numel() * len(weight) < MIN_WORK:
         # Given rows that are not contiguous, torch would copy the weight for every one.
         return functional.linear(rows.contiguous(), weight, bias)
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

@@ -4,9 +4,11 @@ import platform
 import re
 import sys
 from contextlib import AbstractContextManager
+from functools import cache
 
 import psutil
 import torch
+from torch import Tensor
 
 from lcm_toolkit.console import plural
 from lcm_toolkit.errors import ToolkitError
@@ -32,6 +34,10 @@ def has_bf16(device: torch.device) -> bool:
     )
 
 
+def cpu_has_fast_bf16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def training_precision(
     requested: str | None, device: torch.device, small: bool, fine: bool = False
 ) -> str:
@@ -45,8 +51,26 @@ def training_precision(
         return requested
     if device.type == "cuda":
         return "bf16" if has_bf16(device) and not fine else "fp16"
-    is_fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    return "bf16" if is_fast and not small and not fine else "no"
+    return "bf16" if cpu_has_fast_bf16() and not small and not fine else "no"
+
+
+def rounded_fairly(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round fp32 weights to bf16 up or down in proportion, the same way every time.
+
+    Rounded to the nearest, a LoRA's update of under half a step would vanish from every weight.
+    """
+    if dtype != torch.bfloat16:
+        return values.to(dtype)
+    bits, dither = values.flatten().view(torch.int32).clone(), _dither(values.device)
+    for part in bits.split(len(dither)):
+        part.add_(dither[: len(part)]).bitwise_and_(-(2**16))
+    return bits.view(torch.float32).to(dtype).view(values.shape)
+
+
+@cache
+def _dither(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2**16, (1_000_003,), generator=generator, dtype=torch.int32).to(device)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:

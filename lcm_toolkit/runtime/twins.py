@@ -22,6 +22,7 @@ from lcm_toolkit.console import say
 from lcm_toolkit.errors import first_line
 from lcm_toolkit.runtime.attention import Kernel
 from lcm_toolkit.runtime.low_rank import LowRankConv, LowRankLinear, low_rank
+from lcm_toolkit.runtime.precision import rounded_fairly
 from lcm_toolkit.runtime.rewrites import FoldedUpsample, FusedAttention, folded, stacked
 from lcm_toolkit.runtime.watch import storage_address
 lazy from lcm_toolkit.runtime.fused_layers import fused
@@ -147,7 +148,8 @@ class Streamliner:
             self.copied.update(map(storage_address, (base.weight, down, up)))
             update = up.float().flatten(1) @ down.float().flatten(1)
             weight = weight.float() + scale * update.view(weight.shape)
-        plain.weight = self._held(weight)
+        if adapters:
+            plain.weight = self._held(rounded_fairly(weight, self.dtype))
         return plain
 
     def _is_plain(self, attention: Any) -> bool:

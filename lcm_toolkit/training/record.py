@@ -76,7 +76,7 @@ class RunRecord:
         given, places = command.model_dump(mode="json"), self.locations(command.output)
         changes = {name: x for name, x in places.items() if given.get(name) == self.settings[name]}
         if not command.init:
-            changes["init"] = self.settings["init"]
+            changes["init"] = self.settings.get("init")
         if command.max_samples == samples and not self.settings["max_samples"]:
             changes["max_samples"] = None
         return command.model_copy(update={k: x for k, x in changes.items() if x != given.get(k)})
