@@ -289,7 +289,7 @@ def test_a_faint_lora_survives_being_merged_into_bf16():
     model[0].lora_B.default.weight.data.fill_(2**-9)  # a sixteenth of most weights' last place
     merged = Streamliner(torch.bfloat16).twin(model)[0].weight
     assert (merged.float() - before).mean().item() == pytest.approx(2**-17, rel=0.05)
-    assert torch.equal(rounded_fairly(before, torch.bfloat16).float(), before)
+    assert torch.equal(rounded_fairly(before.clone(), torch.bfloat16).float(), before)
 
 
 def test_a_bf16_pipeline_saves_its_lora_whole(students, tmp_path):

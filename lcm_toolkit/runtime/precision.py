@@ -58,10 +58,11 @@ def rounded_fairly(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Round fp32 weights to bf16 up or down in proportion, the same way every time.
 
     Rounded to the nearest, a LoRA's update of under half a step would vanish from every weight.
+    `values` are used up.
     """
     if dtype != torch.bfloat16:
         return values.to(dtype)
-    bits, dither = values.flatten().view(torch.int32).clone(), _dither(values.device)
+    bits, dither = values.flatten().view(torch.int32), _dither(values.device)
     for part in bits.split(len(dither)):
         part.add_(dither[: len(part)]).bitwise_and_(-(2**16))
     return bits.view(torch.float32).to(dtype).view(values.shape)

@@ -136,20 +136,19 @@ class Streamliner:
         if not is_linear or (layer.disable_adapters and layer.merged):
             return layer
         plain = _copied(base, self._held)
-        weight = plain.weight
-        for name in adapters:
-            down, up, scale = (
-                layer.lora_A[name].weight,
-                layer.lora_B[name].weight,
-                layer.scaling[name],
-            )
-            if down in self.live:
-                return low_rank(plain, down, up, scale)
-            self.copied.update(map(storage_address, (base.weight, down, up)))
-            update = up.float().flatten(1) @ down.float().flatten(1)
-            weight = weight.float() + scale * update.view(weight.shape)
-        if adapters:
-            plain.weight = self._held(rounded_fairly(weight, self.dtype))
+        factors = [
+            (layer.lora_A[x].weight, layer.lora_B[x].weight, layer.scaling[x]) for x in adapters
+        ]
+        if factors and factors[0][0] in self.live:
+            return low_rank(plain, *factors[0])
+        if factors:
+            merged = base.weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            for down, up, scale in factors:
+                merged.flatten(1).addmm_(
+                    up.float().flatten(1), down.float().flatten(1), alpha=scale
+                )
+                self.copied.update(map(storage_address, (base.weight, down, up)))
+            plain.weight = self._held(rounded_fairly(merged, self.dtype))
         return plain
 
     def _is_plain(self, attention: Any) -> bool:
