@@ -30,8 +30,9 @@ from torchvision.transforms.functional import gaussian_blur
 from lcm_toolkit import ToolkitError, evaluate, load
 from lcm_toolkit.data.images import to_pixels
 from lcm_toolkit.evaluation import distances, judges
-from lcm_toolkit.evaluation.contenders import Contender, Trial
+from lcm_toolkit.evaluation.contenders import Contender, Trial, student_contenders
 from lcm_toolkit.evaluation.results import Comparison, Row
+from lcm_toolkit.inference.loading import locate
 
 CPU = torch.device("cpu")
 HOSTILE = '<script>document.title="ran"</script> **bold** | <img src=x> $x$'
@@ -324,3 +325,11 @@ def test_an_add_student_is_not_judged_by_dino(students, scoring, monkeypatch):
     assert "DINOv2" in result.verdict()
     result.trained_on_dino = True
     assert "ResNet-50" in result.verdict() and "flatters" in result.footnote()
+
+
+def test_a_cpu_with_bf16_still_fuses_and_scores_in_fp32(students, monkeypatch):
+    student = locate(students("lcm-lora", "sd"), {})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr("lcm_toolkit.inference.loading.MIN_PARAMETERS", 0)
+    contender, *_ = student_contenders(student, "Student", "student", None, torch.device("cpu"))
+    assert contender.pipeline.unet.dtype == torch.float32

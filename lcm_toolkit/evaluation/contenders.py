@@ -84,6 +84,12 @@ class Contender:
         return [sampler, self.row.steps, self.guidance, str(self.pipeline.unet.dtype)]
 
 
+def _dtype(family: Family, device: torch.device) -> torch.dtype:
+    """Never bf16, in which fusing would round a faint LoRA away."""
+    dtype = pipeline_dtype(family, device)
+    return torch.float32 if dtype == torch.bfloat16 else dtype
+
+
 def _for_measuring(pipeline: Any) -> Any:
     pipeline.set_progress_bar_config(disable=True)
     if getattr(pipeline, "safety_checker", None):
@@ -94,7 +100,9 @@ def _for_measuring(pipeline: Any) -> Any:
 def student_contenders(
     student: Located, name: str, role: Role, guidance: float | None, device: torch.device
 ) -> list[Contender]:
-    pipeline = _for_measuring(load_located(student, device=device))
+    pipeline = _for_measuring(
+        load_located(student, device=device, dtype=_dtype(student.family, device))
+    )
     if student.lora:  # so that it is timed as it would be deployed
         pipeline.fuse_lora()
         pipeline.unload_lora_weights()
@@ -114,7 +122,7 @@ def teacher_contenders(
         solver = student_scheduler = pipeline.scheduler
     else:
         pipeline_class = stock_class_for(teacher.name)
-        pipeline = build_pipeline(pipeline_class, teacher.source, pipeline_dtype(teacher, device))
+        pipeline = build_pipeline(pipeline_class, teacher.source, _dtype(teacher, device))
         pipeline, solver = _for_measuring(pipeline.to(device)), dpm_solver(teacher.schedule)
     calls_per_step = 2 if guidance > 1 else 1
     entries = [(Row("Teacher", "teacher", steps, steps * calls_per_step), solver, guidance)]
