@@ -37,6 +37,7 @@ def pytest_collection_finish():
 
 
 def pytest_unconfigure():
+    gc.unfreeze()
     shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
 
 
