@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.files import atomic
+from lcm_toolkit.models.weights import is_whole_safetensors
 
 FORMAT_VERSION = 1
 
@@ -33,12 +34,7 @@ class Cache:
         return self.folder / key[:2] / f"{key}.safetensors"
 
     def __contains__(self, key: str) -> bool:
-        """Not if its file is cut short, as a power cut or a bad copy can leave it."""
-        try:
-            with safe_open(self._path(key), "pt", backend="pread"):
-                return True
-        except OSError, SafetensorError:
-            return False
+        return is_whole_safetensors(self._path(key))
 
     def size_of(self, keys: Iterable[str]) -> int:
         return sum(self._path(key).stat().st_size for key in keys)

@@ -56,7 +56,7 @@ class FastUNet:
         self.device, self.dtype = unet.device, unet.dtype  # each asking walks the whole network
         kernel = kernel_for(unet, attention, self.device, self.dtype)
         fuse = compiled and can_fuse(unet.device)
-        streamliner = Streamliner(unet.dtype, kernel, fuse)
+        streamliner = Streamliner(self.dtype, kernel, fuse)
         self.twin, self.copied = streamliner.twin(unet), streamliner.copied
         fused = (module for module in self.twin.modules() if isinstance(module, FusedAttention))
         self._text_readers = [module for module in fused if module.to_q is not None]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from diffusers import ModelMixin
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 
@@ -48,3 +48,12 @@ def read_model(
     tensors = model._fix_state_dict_keys_on_load(tensors)
     missing = model.load_state_dict(tensors, strict=False, assign=True).missing_keys
     return (model if missing else torch.nn.Module.to(model, dtype)), missing
+
+
+def is_whole_safetensors(file: Path) -> bool:
+    """Not if it is missing or cut short, as a power cut or a bad copy can leave it."""
+    try:
+        with safe_open(file, "pt", backend="pread"):
+            return True
+    except OSError, SafetensorError:
+        return False

@@ -4,8 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from lcm_toolkit.console import say
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.report import METRICS_FILE, write_report
@@ -22,6 +20,7 @@ from lcm_toolkit.methods.settings import METHODS
 from lcm_toolkit.models.families import Family, family_of
 from lcm_toolkit.models.networks import EXPORTED
 from lcm_toolkit.models.presets import source_of
+from lcm_toolkit.models.weights import is_whole_safetensors
 from lcm_toolkit.settings import ExportSettings, flag
 from lcm_toolkit.training.checkpoints import Checkpoints
 from lcm_toolkit.training.record import RunRecord, model_inputs
@@ -102,13 +101,9 @@ def _manifest_in(folder: Path) -> dict[str, Any]:
 
 
 def _is_whole(file: Path) -> bool:
-    if file.suffix != ".safetensors":
-        return file.is_file() and file.stat().st_size > 0
-    try:
-        with safe_open(file, "pt"):
-            return True
-    except OSError, SafetensorError:
-        return False
+    if file.suffix == ".safetensors":
+        return is_whole_safetensors(file)
+    return file.is_file() and file.stat().st_size > 0
 
 
 def upload_for(settings: MethodSettings, record: RunRecord) -> Upload:
