@@ -21,22 +21,21 @@ from benchmarks.harness import DEVICE, print_table
 from benchmarks.random_models import MODELS
 from lcm_toolkit.data.images import to_images, to_pixels
 from lcm_toolkit.data.sources import default_prompts, read_prompts
-from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE, lcm_scheduler
-from lcm_toolkit.evaluation.contenders import (
-    Contender,
+from lcm_toolkit.evaluation.baselines import (
+    Baseline,
     Trial,
-    student_contenders,
-    teacher_contenders,
+    student_baselines,
+    teacher_baselines,
 )
 from lcm_toolkit.evaluation.distances import frechet_distance
 from lcm_toolkit.evaluation.results import Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, contact_sheet
+from lcm_toolkit.families import family_of
 from lcm_toolkit.inference.loading import locate
+from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.models.autoencoder import Autoencoder
-from lcm_toolkit.models.families import family_of
-from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.settings import BUNDLED
-from scripts.emoji_pictures import GROUNDS, RESOLUTION, EmojiPictures
+from scripts.emoji_images import GROUNDS, RESOLUTION, EmojiPictures
 
 SAMPLES, TRAINING_STEPS, KNOWN_PICTURES = 1000, 600, 8000
 REFERENCES = ("teacher", "real")
@@ -81,7 +80,7 @@ class Scores(NamedTuple):
         return [*(f"{x:.1f}" for x in self[:2]), *(f"{x:.0%}" for x in self[2:])]
 
 
-class Judge:
+class EmojiScorer:
     """The features of the teacher's samples and of real pictures are kept between runs."""
 
     def __init__(self, guidance: float) -> None:
@@ -97,16 +96,16 @@ class Judge:
         self._draw_known()
 
     @torch.no_grad()
-    def features(self, contender: Contender, as_reference: bool = False) -> tuple[Tensor, Tensor]:
+    def features(self, contender: Baseline, as_reference: bool = False) -> tuple[Tensor, Tensor]:
         """Also return the first pictures."""
-        batches = [contender.draw(self.trial, x, as_reference) for x in self.trial.batches()]
+        batches = [contender.generate(self.trial, x, as_reference) for x in self.trial.batches()]
         pixels = [torch.stack(list(map(to_pixels, batch))) for batch in batches]
         return torch.cat(list(map(self.trunk, pixels))), pixels[0][:COLUMNS].clone()
 
     @torch.no_grad()
     def _fixed_features(self) -> dict:
-        scheduler = lcm_scheduler(self.family.schedule, len(self.family.schedule) // LCM_GRID_SIZE)
-        full, *others = teacher_contenders(self.family, scheduler, self.guidance, 25, DEVICE)
+        scheduler = self.family.few_step_schedule(as_lora=True).scheduler
+        full, *others = teacher_baselines(self.family, scheduler, self.guidance, 25, DEVICE)
         vae = Autoencoder(self.family, DEVICE)
         real = vae.decode(vae.encode(EmojiPictures().draw(SAMPLES)[0])[0]).clamp(-1, 1).cpu()
         return {
@@ -147,27 +146,27 @@ def main() -> None:
     parser.add_argument("--guidance", type=float, default=3.0, help="of the reference teacher")
     parser.add_argument("--sheet", type=Path, help="where to save each row's first pictures")
     options = parser.parse_args()
-    judge = Judge(options.guidance)
-    rows = {label: found for label, found in judge.fixed.items() if label not in REFERENCES}
+    scorer = EmojiScorer(options.guidance)
+    rows = {label: found for label, found in scorer.fixed.items() if label not in REFERENCES}
     for path in options.students:
-        for contender in student_contenders(
-            locate(path), path.name, "student", judge.guidance, DEVICE
+        for contender in student_baselines(
+            locate(path), path.name, "student", scorer.guidance, DEVICE
         ):
             if contender.row.steps in options.steps:
-                rows[path.name, contender.row.steps] = judge.features(contender)
+                rows[path.name, contender.row.steps] = scorer.features(contender)
     table = [
-        [*map(str, label), *judge.scores(features).as_text()]
+        [*map(str, label), *scorer.scores(features).as_text()]
         for label, (features, _) in rows.items()
     ]
     heading = ["", "Steps", "To the teacher", "To real pictures", "Prompt match", "Diversity"]
-    print_table(f"Fréchet distance, at guidance {judge.guidance:g}", [heading, *table])
+    print_table(f"Fréchet distance, at guidance {scorer.guidance:g}", [heading, *table])
     if options.sheet:
         shown = [
-            Row(name, "other", steps, steps, pictures=to_images(pixels))
+            Row(name, "other", steps, steps, images=to_images(pixels))
             for (name, steps), (_, pixels) in rows.items()
             if name != "DPM-Solver++"
         ]
-        contact_sheet(shown, list(map(judge.trial.prompt, range(COLUMNS)))).save(options.sheet)
+        contact_sheet(shown, list(map(scorer.trial.prompt, range(COLUMNS)))).save(options.sheet)
 
 
 if __name__ == "__main__":

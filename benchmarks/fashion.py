@@ -114,7 +114,7 @@ def summarise(folder: Path) -> None:
             if found and (name != "flow" or steps in ("1", "50")):
                 levels = np.load(folder / f"{name}-{min(seeds)}-{steps}.npy") * 255
                 pictures = [Image.fromarray(x.astype(np.uint8)).convert("RGB") for x in levels]
-                rows.append(Row(name, "other", int(steps), int(steps), pictures=pictures))
+                rows.append(Row(name, "other", int(steps), int(steps), images=pictures))
         match = statistics.mean(scores["1"][1] for scores in seeds.values())
         table.append([name, str(len(seeds)), *cells, f"{match:.0%}"])
     trunk, (training, test) = classifier()[0], (split(x)[0] / 255 for x in ("train", "t10k"))

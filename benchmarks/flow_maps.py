@@ -16,8 +16,8 @@ from benchmarks.harness import DEVICE, print_table
 from benchmarks.training import write_images
 from lcm_toolkit import train
 from lcm_toolkit.data.batches import Batches
-from lcm_toolkit.data.encoding import Encoder
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.methods import training_settings
+from lcm_toolkit.methods.base import Progress
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.training.plan import Plan
 from lcm_toolkit.training.stepper import Stepper
@@ -34,11 +34,10 @@ CONTENDERS = {
 
 def stepper_for(method: str, **settings: object) -> Stepper:
     plan = Plan(training_settings(method, **settings))
-    built, size = plan.build_method(), plan.settings.batch_size
-    encoder = Encoder(built.networks.teacher, plan.cache, plan.settings.resolution)
-    built.prepare(encoder.unconditional)
+    encoder = plan.prepare(plan.build_networks())
     samples = encoder.encode_images(plan.dataset().examples).samples
-    return Stepper(built, Batches(samples, plan.cache, 0, size, DEVICE), plan.layout, plan.team)
+    batches = Batches(samples, encoder, 0, plan.settings.batch_size)
+    return Stepper(plan.method, batches, plan.layout, plan.accelerator)
 
 
 def main() -> None:
@@ -68,7 +67,7 @@ def main() -> None:
         for step in range(WARM_STEPS + options.steps):
             for name, stepper in steppers.items():
                 started = time.perf_counter()
-                stepper.step(step, WARM_STEPS + options.steps)
+                stepper.step(Progress(step, WARM_STEPS + options.steps))
                 synchronize(DEVICE)
                 seconds[name].append(time.perf_counter() - started)
     medians = {name: statistics.median(found[WARM_STEPS:]) for name, found in seconds.items()}

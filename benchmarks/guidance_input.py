@@ -14,14 +14,14 @@ from torch.nn.functional import cosine_similarity
 from benchmarks.harness import DEVICE, print_table
 from lcm_toolkit.data.images import to_pixels
 from lcm_toolkit.data.sources import default_prompts, read_prompts
-from lcm_toolkit.evaluation.contenders import (
-    Contender,
+from lcm_toolkit.evaluation.baselines import (
+    Baseline,
     Trial,
-    student_contenders,
-    teacher_contenders,
+    student_baselines,
+    teacher_baselines,
 )
+from lcm_toolkit.families import family_of
 from lcm_toolkit.inference.loading import locate
-from lcm_toolkit.models.families import family_of
 from lcm_toolkit.models.teacher import Teacher
 
 SAMPLES = 128
@@ -36,15 +36,17 @@ def main() -> None:
         sampling["guidance_range"],
     )
 
-    def change(contender: Contender) -> Tensor:
+    def change(contender: Baseline) -> Tensor:
         ends = []
         for contender.guidance in (low, high):
-            pictures = (x for numbers in trial.batches() for x in contender.draw(trial, numbers))
+            pictures = (
+                x for numbers in trial.batches() for x in contender.generate(trial, numbers)
+            )
             ends.append(torch.stack(list(map(to_pixels, pictures))).flatten())
         return ends[1] - ends[0]
 
-    students = student_contenders(student, "Student", "student", low, DEVICE)
-    wanted = change(teacher_contenders(teacher, students[0].scheduler, high, 25, DEVICE)[0])
+    students = student_baselines(student, "Student", "student", low, DEVICE)
+    wanted = change(teacher_baselines(teacher, students[0].scheduler, high, 25, DEVICE)[0])
     rows = [["", "Cosine with the teacher's change", "Size beside the teacher's"]]
     for contender in students:
         found = change(contender)

@@ -26,7 +26,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lcm_toolkit
 from benchmarks.harness import DEVICE, best_rate, isolated, peak_gibibytes, print_table
 from benchmarks.random_models import ARCHITECTURES, saved_model
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.settings import BUNDLED
 
 # Spawned processes inherit the command line.

@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.harness import isolated, peak_host_bytes, print_table
 from benchmarks.random_models import ARCHITECTURES, saved_model
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.methods import training_settings
 from lcm_toolkit.training.plan import Plan
 
 
@@ -21,12 +21,12 @@ def measure(teacher: Path, configs: Path) -> list[str]:
     given = {"teacher": teacher, "teacher_config": configs if teacher.is_file() else None}
     plan = Plan(training_settings("lcm-lora", dry_run=True, mixed_precision="bf16", **given))
     idle, started = psutil.Process().memory_info().rss, time.perf_counter()
-    networks = plan.build_method().networks
+    networks = plan.build_networks()
     seconds, rows = time.perf_counter() - started, []
-    models = [networks.teacher.unet, networks.student.unet]
+    models = [networks.teacher.network, networks.student.network]
     for stage in ("U-Net", "and text encoders"):
         if stage != "U-Net":
-            models += plan.family.prompt_encoder(plan.team.device, plan.dtype).models
+            models += [plan.family.source.load(x, plan.dtype) for x in plan.family.text_encoders]
         storages = {x.untyped_storage() for model in models for x in model.parameters()}
         held, peak = sum(x.nbytes() for x in storages), peak_host_bytes() - idle
         rows += [f"{held / 2**30:.2f}", f"{peak / 2**30:.2f}", f"{peak / held:.2f}"]

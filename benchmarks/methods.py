@@ -19,7 +19,7 @@ from benchmarks.harness import DEVICE, isolated, peak_gibibytes, print_table
 from benchmarks.random_models import ARCHITECTURES, saved_model
 from benchmarks.training import write_images
 from lcm_toolkit.files import read_json_lines
-from lcm_toolkit.methods.settings import METHODS
+from lcm_toolkit.methods import METHODS
 
 ON_GPU = DEVICE.type == "cuda"
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.time_to_quality IMAGES --output FOLDER [--contenders NAME ...]
 
-IMAGES holds captioned .png files, such as scripts/emoji_pictures.py makes for the bundled teacher.
-Another --teacher draws its own if there are none, and is judged by DINOv2. A contender is a method,
+IMAGES holds captioned .png files, such as scripts/emoji_images.py makes for the bundled teacher.
+Another --teacher draws its own if there are none, and is scored by DINOv2. A contender is a method,
 or `plain@RATE`: diffusers + peft as in the example script, at that learning rate. It takes
 lcm-lora's rank, batch size, guidance and precision for that teacher. Each result is kept in FOLDER,
 so that runs can be split over cores; the table and the plot show all that is there.
@@ -26,31 +26,30 @@ import torch
 from matplotlib.figure import Figure
 
 import lcm_toolkit
-from benchmarks.dino_quality import DinoJudge
-from benchmarks.emoji_quality import Judge
+from benchmarks.dino_quality import DinoScorer
+from benchmarks.emoji_quality import EmojiScorer
 from benchmarks.harness import print_table
 from benchmarks.plain_lcm import PlainTrainer
 from lcm_toolkit.data.images import read_image
-from lcm_toolkit.evaluation.contenders import Contender, Trial
+from lcm_toolkit.evaluation.baselines import Baseline, Trial
 from lcm_toolkit.evaluation.results import Row
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.methods.settings import training_settings
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.loaders.source import ModelSource
+from lcm_toolkit.methods import training_settings
 from lcm_toolkit.runtime.precision import DTYPES
-from lcm_toolkit.settings import BUNDLED
+from lcm_toolkit.settings import BUNDLED, TrainSettings
 from lcm_toolkit.training.plan import Plan
 
 STEPS = (1, 4)
 
 
 def plain_students(
-    options: argparse.Namespace, usual: MethodSettings, rate: float, seed: int
+    options: argparse.Namespace, usual: TrainSettings, rate: float, seed: int
 ) -> Iterator[tuple[float, Any]]:
     """Its rate is constant, so one run gives every point. Reading files is not timed."""
     torch.manual_seed(seed)
     folder, side = ModelSource(options.teacher).folder, usual.resolution
     dtype = DTYPES[usual.mixed_precision or "no"]
-    trainer = PlainTrainer(folder, dtype, side, usual.lora_rank, rate, usual.usual_guidance)
+    trainer = PlainTrainer(folder, dtype, side, usual.lora_rank, rate, usual.guidance[0])
     files, seconds = sorted(options.images.glob("*.png")), 0.0
     pixels = torch.stack([read_image(file, side)[0] for file in files])
     prompts = [file.with_suffix(".txt").read_text() for file in files]
@@ -82,27 +81,27 @@ def our_students(
             yield minutes, lcm_toolkit.load(run)
 
 
-def judge_for(options: argparse.Namespace, plan: Plan) -> Any:
+def scorer_for(options: argparse.Namespace, plan: Plan) -> Any:
     usual = plan.settings
     if options.teacher == BUNDLED:
-        return Judge(usual.usual_guidance)
+        return EmojiScorer(usual.guidance[0])
     captions = sorted({file.read_text() for file in options.images.glob("*.txt")})
     trial = Trial(captions[: options.samples // 2] or [""], options.samples, usual.resolution, 0)
     saved = options.output / "reference.pt"
-    judge = DinoJudge(plan.family, trial, usual.usual_guidance, options.teacher_steps, saved)
+    scorer = DinoScorer(plan.family, trial, usual.guidance[0], options.teacher_steps, saved)
     if not options.images.exists():
         options.images.mkdir(parents=True)
         for numbers in trial.batches():
-            pictures = judge.teacher.draw(replace(trial, seed=1), numbers)
+            pictures = scorer.teacher.generate(replace(trial, seed=1), numbers)
             for number, picture in zip(numbers, pictures, strict=True):
                 picture.save(options.images / f"{number}.png")
                 (options.images / f"{number}.txt").write_text(trial.prompt(number))
-    return judge
+    return scorer
 
 
 def measure(options: argparse.Namespace) -> None:
     plan = Plan(training_settings("lcm-lora", teacher=options.teacher, dry_run=True))
-    judge = judge_for(options, plan)
+    scorer = scorer_for(options, plan)
     for seed, name in itertools.product(options.seeds, options.contenders):
         rate = name.partition("@")[2]
         students = (
@@ -113,10 +112,10 @@ def measure(options: argparse.Namespace) -> None:
         for minutes, pipeline in students:
             pipeline.set_progress_bar_config(disable=True)
             ways = (
-                Contender(Row(name, "student", n, n), pipeline, pipeline.scheduler, 1.0)
+                Baseline(Row(name, "student", n, n), pipeline, pipeline.scheduler, 1.0)
                 for n in STEPS
             )
-            scores = [judge.scores(judge.features(way)[0])._asdict() for way in ways]
+            scores = [scorer.scores(scorer.features(way)[0])._asdict() for way in ways]
             result = {"name": name, "minutes": minutes, "scores": scores}
             (options.output / f"{name}-{minutes}-{seed}.json").write_text(json.dumps(result))
 

@@ -10,33 +10,33 @@ from pydantic import Field
 from torch import Tensor
 
 import lcm_toolkit
-from lcm_toolkit.diffusion.randomness import Draws
-from lcm_toolkit.methods.consistency import Consistency
-from lcm_toolkit.methods.flow_settings import ConsistencySettings
-from lcm_toolkit.methods.settings import METHODS
+from lcm_toolkit.methods import register
+from lcm_toolkit.methods.base import Progress
+from lcm_toolkit.methods.consistency import ConsistencySettings, Ict
+from lcm_toolkit.methods.micro_batch import MicroBatch
 
 
 class ShrinkingSettings(ConsistencySettings):
-    """Consistency training whose step starts as the whole way to the data, and then shrinks."""
-
-    method = "shrinking"
-    implementation = f"{__name__}:Shrinking"
-    shared_defaults = ("flow map", "ict")
-
     halvings: Annotated[float, Field(gt=0)] = 4
     """How often the step halves over the run."""
 
 
-class Shrinking(Consistency):
-    def times(self, random: Draws) -> tuple[Tensor, Tensor, Tensor]:
-        t, first = self.time(random), self.range.first
-        # What changes over the run is drawn, so that a CUDA graph sees it change.
-        share = random.draw(lambda _: 0.5 ** (self.settings.halvings * self.progress))
-        s = t - share * (t - first)
-        return t, s, self.end_before(s, random)
+@register
+class Shrinking(Ict):
+    """Consistency training whose step starts as the whole way to the data, and then shrinks."""
 
+    name = "shrinking"
+    Settings = ShrinkingSettings
 
-METHODS["shrinking"] = ShrinkingSettings
+    def annealed(self, progress: Progress) -> dict[str, float]:
+        step = 0.5 ** (self.settings.halvings * progress.fraction)
+        return super().annealed(progress) | {"step": step}
+
+    def times(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+        t = self.time(batch.random)
+        s = t - batch.annealed["step"] * (t - self.range.first)
+        return t, s, self.end_before(s, batch)
+
 
 if __name__ == "__main__":
     images, output, *steps = sys.argv[1:]

@@ -13,20 +13,20 @@ lazy import transformers
 from lcm_toolkit import __version__
 from lcm_toolkit.diffusers_flags import translate
 from lcm_toolkit.errors import Interrupted, ToolkitError
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.methods.settings import METHODS, training_settings
+from lcm_toolkit.methods import METHODS, training_settings
 from lcm_toolkit.settings import (
     DemoSettings,
     EvaluateSettings,
     ExportSettings,
     GenerateSettings,
     Settings,
+    TrainSettings,
     flag,
 )
 lazy from lcm_toolkit.demo.show import run_demo
 lazy from lcm_toolkit.evaluation.evaluate import run_evaluation
 lazy from lcm_toolkit.inference.generate import generate
-lazy from lcm_toolkit.training.handover import export_run
+lazy from lcm_toolkit.training.export import export_run
 lazy from lcm_toolkit.training.run import run_training
 
 
@@ -37,28 +37,13 @@ class Verb(NamedTuple):
 
 
 VERBS = {
-    "demo": Verb(
-        "distil the bundled teacher and compare the result",
-        DemoSettings,
-    ),
-    "generate": Verb(
-        "draw pictures with a student",
-        GenerateSettings,
-        "model",
-    ),
+    "demo": Verb("distil the bundled teacher and compare the result", DemoSettings),
+    "generate": Verb("generate images with a student", GenerateSettings, "model"),
     "evaluate": Verb(
-        "score a student against its teacher and the alternatives",
-        EvaluateSettings,
-        "model",
+        "score a student against its teacher and the alternatives", EvaluateSettings, "model"
     ),
-    "export": Verb(
-        "export a checkpoint of a run",
-        ExportSettings,
-        "run",
-    ),
+    "export": Verb("export a checkpoint of a run", ExportSettings, "run"),
 }
-
-
 # One might expect a second of these to add to the first.
 SINGLE_INPUTS = ("data", "init", "prompts", "real")
 
@@ -100,10 +85,11 @@ def build_parser() -> Parser:
     verbs = parser.add_subparsers(dest="verb", required=True)
     train = verbs.add_parser("train", help="distil a teacher into a student")
     methods = train.add_subparsers(dest="method", required=True)
-    for name, settings in METHODS.items():
-        method = methods.add_parser(name, help=settings.__doc__, description=settings.__doc__)
-        method.add_argument("--config", help="YAML file of settings; flags override it.")
-        method.add_settings(settings)
+    for name, method in METHODS.items():
+        summary = (method.__doc__ or "").partition("\n")[0]
+        command = methods.add_parser(name, help=summary, description=summary)
+        command.add_argument("--config", help="YAML file of settings; flags override it.")
+        command.add_settings(method.Settings)
     for name, verb in VERBS.items():
         verbs.add_parser(name, help=verb.summary).add_settings(verb.settings, verb.positional)
     return parser
@@ -134,7 +120,7 @@ def _execute(settings: Settings) -> None:
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
     match settings:
-        case MethodSettings():
+        case TrainSettings():
             run_training(settings)
         case DemoSettings():
             run_demo(settings)

@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to stderr, and only from the leading process."""
+"""Messages and progress bars. They go to stderr, and only from the main process."""
 
 import os
 import sys
@@ -7,12 +7,12 @@ from typing import Any
 from tqdm import tqdm
 
 
-def _leads() -> bool:
+def _is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
-    if _leads():
+    if _is_main_process():
         tqdm.write(message, file=sys.stderr)
 
 
@@ -22,7 +22,7 @@ def progress(description: str, total: int, **options: Any) -> tqdm:
     return tqdm(
         desc=description,
         total=total,
-        disable=not _leads(),
+        disable=not _is_main_process(),
         mininterval=interval,
         maxinterval=max(interval, 10),
         dynamic_ncols=True,

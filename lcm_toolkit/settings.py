@@ -8,7 +8,7 @@ import os
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import (
@@ -22,9 +22,9 @@ from pydantic import (
 )
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.files import read_text
+from lcm_toolkit.files import read_json, read_text
 
-# Stands for a default that depends on the model; see methods/defaults.py.
+# Stands for a default that depends on the model; see each method's `defaults`.
 BY_MODEL: Any = None
 BUNDLED = "bundled"
 
@@ -34,7 +34,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _anchored(value: Any) -> Any:
-    """Make a local path absolute, so that it means the same in a later sitting. Leave Hub ids."""
+    """Make a local path absolute, so that it means the same to a resumed run. Leave Hub ids."""
     if not isinstance(value, str | Path) or value in ("", BUNDLED):
         return value
     path = Path(value).expanduser()
@@ -121,6 +121,12 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in values.items()}
 
 
+def recorded_settings(folder: Path) -> dict[str, Any]:
+    """Those of the run in this folder, if there is one."""
+    record = folder / "run.json"
+    return read_json(record).get("settings", {}) if record.is_file() else {}
+
+
 class TeacherSettings(Settings):
     """All that makes up a teacher. A student records these, to find its base and its yardstick."""
 
@@ -158,6 +164,8 @@ class TeacherSettings(Settings):
 class TrainSettings(TeacherSettings):
     """What every method takes."""
 
+    method: ClassVar[str]
+
     data: Location | None = None
     """Prompt list, image folder, tar or parquet shards, or Hub data set. Default: our prompts."""
     output: UserPath
@@ -167,7 +175,7 @@ class TrainSettings(TeacherSettings):
     max_steps: Count | None = None
     """Optimiser steps. Default: by model size, unless --max-minutes is given."""
     max_minutes: Positive | None = None
-    """Time for drawing, encoding and training. Loading and the export come on top."""
+    """Time for generating, encoding and training. Loading and the export come on top."""
     batch_size: BatchSize = BY_MODEL
     """Samples per step, over all devices and accumulation."""
     learning_rate: Positive = BY_MODEL
@@ -195,9 +203,9 @@ class TrainSettings(TeacherSettings):
     aspect_buckets: bool = True
     """Keep images near their shape, instead of cropping them square."""
     max_samples: Count | None = None
-    """Most images to encode, or the number to draw. Default: what the run will use."""
+    """Most images to encode, or the number to generate. Default: what the run will use."""
     draw_steps: Annotated[int, Field(ge=1, le=250)] = BY_MODEL
-    """DPM-Solver++ steps for each image that the teacher draws."""
+    """DPM-Solver++ steps for each image that the teacher generates."""
     cache_dir: UserPath | None = None
     """Where latents and embeddings are kept. Default: beside the Hugging Face cache."""
     mixed_precision: (
@@ -205,7 +213,7 @@ class TrainSettings(TeacherSettings):
     ) = None
     """Default: accelerate's fp16 or bf16 if set, else bf16 where it is the faster."""
     device_batch_size: BatchSize | None = None
-    """Samples per forward pass. Default: as many as fit."""
+    """Samples per micro-batch. Default: as many as fit."""
     gradient_checkpointing: bool | None = None
     """Trade time for memory. Default: only if one sample would not fit otherwise."""
     fsdp: bool = False
@@ -226,17 +234,10 @@ class TrainSettings(TeacherSettings):
     """Allow that repository to be public."""
     dry_run: bool = False
     """Print the resolved settings and estimates, reading configs only."""
-
-    @property
-    def usual_guidance(self) -> float:
-        """The fixed guidance, or the geometric middle of the range to the nearest half."""
-        low, high = self.guidance[0], self.guidance[-1]
-        return min(max(round(2 * (low * high) ** 0.5) / 2, low), high)
-
-    def rate_share(self, step: int, total_steps: int) -> float:
-        """The share of the peak learning rate for the step that follows `step` finished ones."""
-        warmup = min(1.0, (step + 1) / (self.warmup_steps + 1))
-        return warmup * (1 - step / total_steps if self.learning_rate_decay == "linear" else 1.0)
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
+    """Decay of the target network's weights; 0 uses the student itself."""
+    guidance_boost: Annotated[float, Field(ge=1, le=10**6)] = BY_MODEL
+    """Above 1, the guidance input learns this much faster, and from its smooth features only."""
 
 
 class FindsTeacher(Settings):
@@ -258,13 +259,13 @@ class GenerateSettings(FindsTeacher):
     prompt: Annotated[list[str], Several] = []
     """One or more prompts."""
     output: UserPath
-    """Folder for the pictures. Existing ones are kept."""
+    """Folder for the images. Existing ones are kept."""
     steps: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Sampling steps. Default: the student's own."""
     seed: Seed = 0
-    """Seed of each prompt's first picture; further pictures count up from it."""
+    """Seed of each prompt's first image; further images count up from it."""
     count: Annotated[int, Field(ge=1, le=100_000)] = 1
-    """Pictures per prompt."""
+    """Images per prompt."""
     guidance: NonNegative | None = None
     """guidance_scale, for a student that has a guidance input."""
     resolution: Side | None = None
@@ -283,7 +284,7 @@ class EvaluateSettings(FindsTeacher):
     prompts: UserPath | Annotated[list[str], Field(min_length=1)] | None = None
     """Text file with one prompt per line. Default: our prompts."""
     samples: Annotated[int, Field(ge=8, le=50_000)] = 400
-    """Pictures per row of the comparison."""
+    """Images per row of the comparison."""
     compare: Locations = []
     """Other students of the same teacher, such as a published LCM-LoRA."""
     real: UserPath | None = None

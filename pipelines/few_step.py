@@ -36,6 +36,10 @@ def exclusive(pipeline: Any) -> Iterator[None]:
         yield
 
 
+def network_of(pipeline: Any) -> Any:
+    return pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
+
+
 def stock_class(pipeline_class: type) -> Any:
     return next(cls for cls in pipeline_class.__mro__ if cls.__module__.startswith("diffusers."))
 
@@ -56,9 +60,10 @@ def raise_if_non_finite(stage: str, finite: bool) -> None:
 def student_call(pipeline: Any) -> Iterator[None]:
     """Feed the inputs that the stock loop omits. Raise where it would return a black image."""
     vae, scheduler = getattr(pipeline, "vae", None), pipeline.scheduler
+    network = network_of(pipeline)
     stages = {
         "VAE encoder": getattr(vae, "encoder", None),
-        "U-Net": pipeline.unet,
+        "U-Net" if hasattr(pipeline, "unet") else "transformer": network,
         "VAE decoder": getattr(vae, "decoder", None),
     }
 
@@ -66,7 +71,7 @@ def student_call(pipeline: Any) -> Iterator[None]:
         result = output if torch.is_tensor(output) else output[0]
         raise_if_non_finite(stage, bool(result.isfinite().all()))
 
-    def complete(unet: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def complete(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         pooled = (kwargs.get("added_cond_kwargs") or {}).get("text_embeds")
         for text in filter(torch.is_tensor, (kwargs.get("encoder_hidden_states"), pooled)):
             raise_if_non_finite("text encoder", bool(text.isfinite().all()))
@@ -75,13 +80,13 @@ def student_call(pipeline: Any) -> Iterator[None]:
             features = scheduler.timestep_cond(args[1])
         elif (scale := getattr(pipeline, "_embedded_guidance", None)) is not None:
             w = torch.full((len(args[0]),), 1000 * (scale - 1))
-            features = get_timestep_embedding(w, unet.config.time_cond_proj_dim)
+            features = get_timestep_embedding(w, network.config.time_cond_proj_dim)
         return args, kwargs if features is None else kwargs | {
             "timestep_cond": features.to(args[0])
         }
 
     with ExitStack() as hooks:
-        hooks.enter_context(pipeline.unet.register_forward_pre_hook(complete, with_kwargs=True))
+        hooks.enter_context(network.register_forward_pre_hook(complete, with_kwargs=True))
         for stage, module in stages.items():
             if module is not None:
                 hooks.enter_context(module.register_forward_hook(partial(check, stage)))
@@ -98,7 +103,7 @@ def copy_code(pipeline_class: type, folder: Path) -> None:
 
 
 def save_with_code(pipeline: Any, save_directory: str | Path, **options: Any) -> None:
-    """Name the custom classes and add their code: stock ones would draw wrong pictures."""
+    """Name the custom classes and add their code: stock ones would draw wrong images."""
     if options.get("push_to_hub"):
         raise ValueError("Save this pipeline to a folder, and upload that.")
     folder, code_class = Path(save_directory), getattr(pipeline, "code_class", type(pipeline))
@@ -177,7 +182,6 @@ class FewStepMixin(PipelineMixin):
     """
 
     scheduler: Any
-    unet: Any
     config: Any
     components: dict[str, Any]
 
@@ -189,7 +193,12 @@ class FewStepMixin(PipelineMixin):
         super().register_modules(**modules)  # type: ignore[misc]
 
     def run_stock(self, call: Callable, arguments: dict[str, Any]) -> Any:
-        with student_call(self):
+        with student_call(self), ExitStack() as undo:
+            # Flow pipelines keep their generator from the scheduler, so a seed would not repeat.
+            if self.scheduler.config.get("stochastic_sampling"):
+                step = partial(self.scheduler.step, generator=arguments.get("generator"))
+                vars(self.scheduler)["step"] = step
+                undo.callback(vars(self.scheduler).pop, "step")
             return call(**arguments)
 
     def stock_arguments(self, **arguments: Any) -> dict[str, Any]:
@@ -213,7 +222,7 @@ class FewStepMixin(PipelineMixin):
             scale = self._guidance_to_use(
                 arguments.get("guidance_scale"), arguments.pop("true_cfg_scale", 1.0)
             )
-            has_input = self.unet.config.time_cond_proj_dim is not None
+            has_input = self._has_guidance_input()
             if arguments.get("negative_prompt") and (has_input or scale <= 1):
                 _warn("negative_prompt has no effect without true_cfg_scale above 1.")
             # Some stock pipelines know nothing of a guidance input, and would guide again.
@@ -222,8 +231,11 @@ class FewStepMixin(PipelineMixin):
             arguments["guidance_scale"] = 1.0 if is_omitted else scale
         return arguments
 
+    def _has_guidance_input(self) -> bool:
+        return network_of(self).config.get("time_cond_proj_dim") is not None
+
     def _guidance_to_use(self, requested: float | None, true_cfg_scale: float) -> float:
-        if self.unet.config.time_cond_proj_dim is None:
+        if not self._has_guidance_input():
             if requested is not None and requested > 1:
                 _warn(
                     f"guidance_scale={requested} is ignored: this student's guidance is in its "

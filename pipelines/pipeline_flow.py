@@ -52,7 +52,7 @@ class FewStepPipeline(DiffusionPipeline):
         generator: Any = None,
         output_type: str = "pil",
     ) -> ImagePipelineOutput:
-        """Draw `batch_size` pictures for each of the classes that `prompt` names.
+        """Generate `batch_size` images for each of the classes that `prompt` names.
 
         `guidance_scale` above 1 is classifier-free guidance, on top of any in the weights.
         """
@@ -89,10 +89,10 @@ class FewStepPipeline(DiffusionPipeline):
 
     def _decoded(self, latents: Tensor) -> Tensor:
         config = self.vae.config
-        centre = latents.new_tensor(config.latents_mean or [0.0]).view(-1, 1, 1)
-        spread = latents.new_tensor(config.latents_std or [1.0]).view(-1, 1, 1)
-        centre = centre + training_of(self.scheduler).get("latent_shift", 0)
-        latents = latents * spread / config.scaling_factor + centre
+        mean = latents.new_tensor(config.latents_mean or [0.0]).view(-1, 1, 1)
+        std = latents.new_tensor(config.latents_std or [1.0]).view(-1, 1, 1)
+        mean = mean + training_of(self.scheduler).get("latent_shift", 0)
+        latents = latents * std / config.scaling_factor + mean
         return self.vae.decode(latents.to(self.vae.dtype)).sample
 
     def save_pretrained(self, save_directory: Any, **options: Any) -> None:

@@ -1,14 +1,16 @@
-"""Sampling along a continuous path, x = signal(t) * clean + noise(t) * e, where time 0 is data.
+"""Sampling along a noise path, x = alpha(t) * clean + sigma(t) * noise, where time 0 is data.
 
-A network splits x into a clean and a noise part. Mixed again at a later time, they are its jump
-there. Training reads paths and networks through these same classes. diffusers fetches a custom
-scheduler as one file, so this one imports no other.
+A network splits x into its clean and noise parts. Mixing them again at an earlier time is a jump
+there. Training uses these same classes. diffusers fetches a custom scheduler as one file, so this
+one imports no other.
+
+Images are (batch, channels, height, width), and times are (batch,).
 """
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from diffusers import ConfigMixin, SchedulerMixin
@@ -23,104 +25,113 @@ QUARTER_TURN = math.pi / 2
 JUMP_FEATURES, JUMP_SCALE = 256, 10.0
 
 
-def per_image(images: Tensor, *values: Tensor) -> list[Tensor]:
-    return [value.reshape(-1, 1, 1, 1).to(images.dtype).to(images.device) for value in values]
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """Make one number per sample broadcast over the images `like`, in their type."""
+    return values.reshape(-1, 1, 1, 1).to(like.dtype).to(like.device)
 
 
-def split_output(prediction_type: str, output: Tensor, z: Tensor, a: Tensor, b: Tensor) -> Pair:
-    """The clean and noise parts of z = a * clean + b * noise, where a and b lie on a circle."""
+def split_output(prediction_type: str, output: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Pair:
+    """The parts of x = a * clean + b * noise that an output means, where a^2 + b^2 = 1."""
     if prediction_type == "epsilon":
-        return (z - b * output) / a, output
+        return (x - b * output) / a, output
     if prediction_type == "v_prediction":
-        return a * z - b * output, b * z + a * output
-    return output, (z - a * output) / b
+        return a * x - b * output, b * x + a * output
+    return output, (x - a * output) / b
 
 
 @dataclass(frozen=True)
-class Path(ABC):
-    """`spread` is the data's standard deviation. Times are tensors, one per sample."""
+class NoisePath(ABC):
+    """A path, and how a network that is trained on it is scaled. `std` is the data's."""
 
-    spread: float
-    # The coefficients' second derivatives are minus this times the coefficients.
+    std: float
+    # The second derivatives of alpha and sigma are minus this times alpha and sigma.
     curvature: ClassVar[int] = 0
 
     @abstractmethod
-    def coefficients(self, t: Tensor) -> Pair: ...
+    def coefficients(self, t: Tensor) -> Pair:
+        """Alpha and sigma."""
 
     @abstractmethod
     def rates(self, t: Tensor) -> Pair:
-        """The coefficients' derivatives."""
+        """Their derivatives."""
 
     @abstractmethod
-    def time_of(self, signal: Tensor, noise: Tensor) -> Tensor:
-        """When the coefficients are in this proportion."""
+    def time_of(self, alpha: Tensor, sigma: Tensor) -> Tensor:
+        """The time at which the coefficients are in this proportion."""
+
+    def coefficients_for(self, x: Tensor, t: Tensor) -> Pair:
+        alpha, sigma = self.coefficients(t)
+        return per_sample(alpha, x), per_sample(sigma, x)
 
     def position(self, t: Tensor) -> Tensor:
         """From 0 at data to 1 at pure noise."""
-        signal, noise = self.coefficients(t)
-        return torch.atan2(noise, signal * self.spread) / QUARTER_TURN
+        alpha, sigma = self.coefficients(t)
+        return torch.atan2(sigma, alpha * self.std) / QUARTER_TURN
 
     def time_at(self, position: Tensor) -> Tensor:
         angle = position * QUARTER_TURN
-        return self.time_of(angle.cos(), self.spread * angle.sin())
+        return self.time_of(angle.cos(), self.std * angle.sin())
 
     def mix(self, clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        a, b = per_image(clean, *self.coefficients(t))
+        a, b = self.coefficients_for(clean, t)
         return a * clean + b * noise
 
     def velocity(self, clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        a, b = per_image(clean, *self.rates(t))
-        return a * clean + b * noise
+        """The derivative of `mix` by time."""
+        a, b = self.rates(t)
+        return per_sample(a, clean) * clean + per_sample(b, clean) * noise
 
     def network_input(self, x: Tensor, t: Tensor) -> Tensor:
-        """EDM's preconditioning: inputs and outputs have unit variance."""
-        a, b = per_image(x, *self.coefficients(t))
-        return x / torch.hypot(a * self.spread, b)
+        """EDM's preconditioning (arXiv 2206.00364): inputs and outputs have unit variance."""
+        a, b = self.coefficients_for(x, t)
+        return x / torch.hypot(a * self.std, b)
 
     def split(self, output: Tensor, x: Tensor, t: Tensor) -> Pair:
-        a, b = per_image(x, *self.coefficients(t))
-        size = torch.hypot(a * self.spread, b)
-        clean, noise = split_output(
-            "v_prediction", output, x / size, a * self.spread / size, b / size
-        )
-        return clean * self.spread, noise
+        a, b = self.coefficients_for(x, t)
+        size = torch.hypot(a * self.std, b)
+        clean, noise = split_output("v_prediction", output, x / size, a * self.std / size, b / size)
+        return clean * self.std, noise
 
 
-class Edm(Path):
+class Edm(NoisePath):
+    """alpha = 1, sigma = t."""
+
     def coefficients(self, t: Tensor) -> Pair:
         return torch.ones_like(t), t
 
     def rates(self, t: Tensor) -> Pair:
         return torch.zeros_like(t), torch.ones_like(t)
 
-    def time_of(self, signal: Tensor, noise: Tensor) -> Tensor:
-        return noise / signal
+    def time_of(self, alpha: Tensor, sigma: Tensor) -> Tensor:
+        return sigma / alpha
 
 
-class Cosine(Path):
+class Cosine(NoisePath):
+    """alpha = cos t, sigma = std * sin t. Diffusion models lie on it, with a std of 1."""
+
     curvature = 1
 
     def coefficients(self, t: Tensor) -> Pair:
-        return t.cos(), self.spread * t.sin()
+        return t.cos(), self.std * t.sin()
 
     def rates(self, t: Tensor) -> Pair:
-        return -t.sin(), self.spread * t.cos()
+        return -t.sin(), self.std * t.cos()
 
-    def time_of(self, signal: Tensor, noise: Tensor) -> Tensor:
-        return torch.atan2(noise, signal * self.spread)
+    def time_of(self, alpha: Tensor, sigma: Tensor) -> Tensor:
+        return torch.atan2(sigma, alpha * self.std)
 
 
-class Linear(Path):
-    """Its networks give the velocity itself."""
+class Linear(NoisePath):
+    """Rectified flow: alpha = 1 - t, sigma = std * t. Its networks give the velocity / std."""
 
     def coefficients(self, t: Tensor) -> Pair:
-        return 1 - t, self.spread * t
+        return 1 - t, self.std * t
 
     def rates(self, t: Tensor) -> Pair:
-        return torch.full_like(t, -1), torch.full_like(t, self.spread)
+        return torch.full_like(t, -1), torch.full_like(t, self.std)
 
-    def time_of(self, signal: Tensor, noise: Tensor) -> Tensor:
-        return noise / (signal * self.spread + noise)
+    def time_of(self, alpha: Tensor, sigma: Tensor) -> Tensor:
+        return sigma / (alpha * self.std + sigma)
 
     def position(self, t: Tensor) -> Tensor:
         return t
@@ -129,21 +140,28 @@ class Linear(Path):
         return position
 
     def network_input(self, x: Tensor, t: Tensor) -> Tensor:
-        return x / self.spread
+        return x / self.std
 
     def split(self, output: Tensor, x: Tensor, t: Tensor) -> Pair:
-        a, b = per_image(x, *self.coefficients(t))
-        return x - b * output, x / self.spread + a * output
+        a, b = self.coefficients_for(x, t)
+        return x - b * output, x / self.std + a * output
 
 
-PATHS: dict[str, type[Path]] = {"edm": Edm, "cosine": Cosine, "linear": Linear}
+PATHS: dict[str, type[NoisePath]] = {"edm": Edm, "cosine": Cosine, "linear": Linear}
 
 
-class ContinuousNetwork:
-    """One that was trained on `own`, read along any path by matching noise to signal."""
+class Parameterization:
+    """How to call a network along `path`, by matching noise to signal on the path of its training.
 
-    def __init__(self, path: Path, own: Path, time_scale: float) -> None:
-        self.path, self.own, self.time_scale = path, own, time_scale
+    `config` names that path: `path`, `spread` and the `time_scale` of the network's time input. For
+    a diffusion model it has the `prediction_type`, and the `angles` atan(sigma / alpha) of its
+    timesteps, which are its times on the cosine path.
+    """
+
+    def __init__(self, path: NoisePath, config: dict[str, Any]) -> None:
+        self.path, self.config = path, config
+        self.own = PATHS[config.get("path", "cosine")](config.get("spread", 1.0))
+        self._angles: dict[torch.device, Tensor] = {}
 
     def _own_time(self, t: Tensor) -> Tensor:
         return t if self.path == self.own else self.own.time_of(*self.path.coefficients(t))
@@ -153,45 +171,43 @@ class ContinuousNetwork:
             return x, t
         own = self._own_time(t)
         ratio = torch.hypot(*self.own.coefficients(own)) / torch.hypot(*self.path.coefficients(t))
-        return x * per_image(x, ratio)[0], own
+        return x * per_sample(ratio, x), own
 
     def timestep(self, t: Tensor) -> Tensor:
-        return self.time_scale * self.own.position(self._own_time(t))
+        """The network's time input. It is fractional: rounding would erase its derivative."""
+        t = self._own_time(t)
+        if "angles" not in self.config:
+            return self.config["time_scale"] * self.own.position(t)
+        if t.device not in self._angles:
+            self._angles[t.device] = t.new_tensor(self.config["angles"], dtype=torch.float64)
+        angles = self._angles[t.device]
+        below = (torch.searchsorted(angles, t.detach()) - 1).clamp(0, len(angles) - 2)
+        return below + (t - angles[below]) / (angles[below + 1] - angles[below])
 
     def input(self, x: Tensor, t: Tensor) -> Tensor:
-        return self.own.network_input(*self._on_own_path(x, t))
+        x, t = self._on_own_path(x, t)
+        return x if "angles" in self.config else self.own.network_input(x, t)
 
     def split(self, output: Tensor, x: Tensor, t: Tensor) -> Pair:
-        return self.own.split(output, *self._on_own_path(x, t))
+        x, t = self._on_own_path(x, t)
+        if kind := self.config.get("prediction_type"):
+            return split_output(kind, output, x, *self.own.coefficients_for(x, t))
+        return self.own.split(output, x, t)
 
 
-class DiscreteNetwork:
-    """One such as Stable Diffusion's. `angles` are atan(sigma / alpha) at its timesteps."""
-
-    def __init__(self, path: Path, angles: Tensor, prediction_type: str) -> None:
-        self.path, self.angles, self.prediction_type = path, angles, prediction_type
-
-    def timestep(self, t: Tensor) -> Tensor:
-        """Fractional: rounding would erase its derivative."""
-        signal, noise = self.path.coefficients(t)
-        angle, angles = torch.atan2(noise, signal), self.angles
-        below = (torch.searchsorted(angles, angle.detach()) - 1).clamp(0, len(angles) - 2)
-        return below + (angle - angles[below]) / (angles[below + 1] - angles[below])
-
-    def input(self, x: Tensor, t: Tensor) -> Tensor:
-        return x / torch.hypot(*per_image(x, *self.path.coefficients(t)))
-
-    def split(self, output: Tensor, x: Tensor, t: Tensor) -> Pair:
-        a, b = per_image(x, *self.path.coefficients(t))
-        size = torch.hypot(a, b)
-        return split_output(self.prediction_type, output, x / size, a / size, b / size)
+def jump_features(path: NoisePath, t: Tensor, end: Tensor) -> Tensor:
+    """Embed a jump's length as (batch, JUMP_FEATURES). They are zero for a jump of no length."""
+    length = JUMP_SCALE * (path.position(t) - path.position(end))
+    features = get_timestep_embedding(length, JUMP_FEATURES)
+    return features - get_timestep_embedding(torch.zeros_like(length[:1]), JUMP_FEATURES)
 
 
 class FlowMapScheduler(SchedulerMixin, ConfigMixin):
     """Times run from `last` down to `first`, and only the end of a jump may be 0.
 
     With `restarts`, each step jumps to data and adds fresh noise; otherwise jumps follow one
-    another. A network that `reads_end` takes `jump_features` as its `timestep_cond`.
+    another. A network that `reads_end` takes `jump_features` as its `timestep_cond`. `spread` is
+    the data's standard deviation, and `network` the config of a `Parameterization`.
     """
 
     order = 1
@@ -211,46 +227,20 @@ class FlowMapScheduler(SchedulerMixin, ConfigMixin):
         clip_range: float | None,
     ) -> None:
         self.path = PATHS[path](spread)
-        self.network: ContinuousNetwork | DiscreteNetwork
-        if "angles" in network:
-            angles = torch.tensor(network["angles"], dtype=torch.float64)
-            self.network = DiscreteNetwork(self.path, angles, network["prediction_type"])
-        else:
-            own = PATHS[network["path"]](network["spread"])
-            self.network = ContinuousNetwork(self.path, own, network["time_scale"])
+        self.network = Parameterization(self.path, network)
         limits = torch.tensor([first, last], dtype=torch.float64)
         self.positions: list[float] = self.path.position(limits).tolist()
         self.init_noise_sigma = torch.hypot(*self.path.coefficients(limits))[1].item()
 
-    def to(self, device: torch.device) -> Self:
-        """A copy that takes times on `device`."""
-        moved = self.from_config(self.config)
-        if isinstance(moved.network, DiscreteNetwork):
-            moved.network.angles = moved.network.angles.to(device)
-        return moved
-
-    def time_within(self, share: Tensor) -> Tensor:
+    def time_within(self, fraction: Tensor) -> Tensor:
         """From `first` at 0 to `last` at 1."""
         low, high = self.positions
-        return self.path.time_at(low + share * (high - low))
+        return self.path.time_at(low + fraction * (high - low))
 
-    def visits(self, steps: int, strength: float = 1.0) -> Tensor:
-        """Each step's time, and then 0. Two steps with restarts are near the papers' best."""
-        shares = torch.arange(steps, 0, -1, dtype=torch.float64) / steps
-        times = self.time_within(strength * (shares.sqrt() if self.config.restarts else shares))
-        return torch.cat([times, times.new_zeros(1)])
-
-    def jump_features(self, t: Tensor, end: Tensor) -> Tensor:
-        """Zero for a jump of no length."""
-        length = JUMP_SCALE * (self.path.position(t) - self.path.position(end))
-        features = get_timestep_embedding(length, JUMP_FEATURES)
-        return features - get_timestep_embedding(torch.zeros_like(length[:1]), JUMP_FEATURES)
-
-    def landing(self, clean: Tensor, noise: Tensor, t: Tensor, fresh: Tensor | None) -> Tensor:
-        """Where a step ends at `t`. A restart needs `fresh` noise, unless it is the last."""
-        if self.config.restarts and (limit := self.config.clip_range):
-            clean = clean.clamp(-limit, limit)
-        return self.path.mix(clean, noise if fresh is None else fresh, t)
+    def sampling_times(self, steps: int, strength: float = 1.0) -> Tensor:
+        """Each step's start. With restarts, two steps are near the papers' best."""
+        even = torch.arange(steps, 0, -1, dtype=torch.float64) / steps
+        return self.time_within(strength * (even.sqrt() if self.config.restarts else even))
 
     def set_timesteps(
         self, num_inference_steps: int, device: Any = None, strength: float = 1.0
@@ -258,15 +248,16 @@ class FlowMapScheduler(SchedulerMixin, ConfigMixin):
         if not 1 <= num_inference_steps <= 1000:
             raise ValueError(f"num_inference_steps must be 1 to 1000, not {num_inference_steps}.")
         # Times stay on the CPU, since not every device has fp64.
-        self._times = self.visits(num_inference_steps, strength)
-        self.timesteps = self.network.timestep(self._times[:-1]).float().to(device)
+        times = self.sampling_times(num_inference_steps, strength)
+        self._times = torch.cat([times, times.new_zeros(1)])
+        self.timesteps = self.network.timestep(times).float().to(device)
 
     def _span(self, timestep: Tensor) -> Pair:
         index = (self.timesteps - timestep.reshape(-1, 1)).abs().argmin(1).cpu()
         return self._times[index], self._times[index + 1]
 
     def timestep_cond(self, timestep: Tensor) -> Tensor | None:
-        return self.jump_features(*self._span(timestep)) if self.config.reads_end else None
+        return jump_features(self.path, *self._span(timestep)) if self.config.reads_end else None
 
     def scale_model_input(self, sample: Tensor, timestep: Tensor) -> Tensor:
         return self.network.input(sample, self._span(timestep)[0])
@@ -282,9 +273,11 @@ class FlowMapScheduler(SchedulerMixin, ConfigMixin):
         generator: Any = None,
         return_dict: bool = True,
     ) -> SchedulerOutput | tuple[Tensor]:
-        (t, end), fresh = self._span(timestep), None
+        t, end = self._span(timestep)
+        clean, noise = self.network.split(model_output.float(), sample.float(), t)
+        if self.config.restarts and (limit := self.config.clip_range):
+            clean = clean.clamp(-limit, limit)
         if self.config.restarts and end > 0:
-            fresh = randn_tensor(sample.shape, generator, sample.device, sample.dtype)
-        parts = self.network.split(model_output.float(), sample.float(), t)
-        landed = self.landing(*parts, end, fresh).to(sample.dtype)
+            noise = randn_tensor(sample.shape, generator, sample.device, sample.dtype)
+        landed = self.path.mix(clean, noise, end).to(sample.dtype)
         return SchedulerOutput(landed) if return_dict else (landed,)

@@ -1,4 +1,4 @@
-"""Draws with stock diffusers in a process where lcm_toolkit cannot be imported.
+"""RandomStream with stock diffusers in a process where lcm_toolkit cannot be imported.
 
 Usage: stock_only.py JOBS.json RESULTS.safetensors
 """

@@ -15,15 +15,16 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lcm_toolkit.cli import main, run
-from lcm_toolkit.data.cache import Cache
-from lcm_toolkit.data.encoding import Encoder
-from lcm_toolkit.methods.settings import METHODS, training_settings
+from lcm_toolkit.methods import METHODS, training_settings
+from lcm_toolkit.methods.base import Progress
+from lcm_toolkit.methods.micro_batch import MicroBatch
 from lcm_toolkit.training.plan import Plan
 from lcm_toolkit.training.stepper import Stepper
 
 ROOT = Path(__file__).parent.parent
 REAL_ARCHITECTURES = ROOT.parent / "shared" / "architectures"
 PROMPTS = ["a red fox", "a blue whale", "café at night", "two owls", "a cake", "a tall tree"]
+HALF_WAY = Progress(1, 2)
 
 
 def seeded(seed=0):
@@ -33,15 +34,19 @@ def seeded(seed=0):
 def build(method, **settings):
     """The method as a run would set it up, and its encoder."""
     plan = Plan(training_settings(method, **settings))
-    built = plan.build_method()
-    encoder = Encoder(built.networks.teacher, Cache(None), plan.settings.resolution)
-    built.prepare(encoder.unconditional)
-    return built, encoder
+    return plan.method, plan.prepare(plan.build_networks())
 
 
 def start_for(method):
     """What tests of every method start from: SDXL where it takes a teacher."""
     return "sdxl" if "teacher" in getattr(METHODS[method], "starts", ["teacher"]) else "classes"
+
+
+def micro_batch(method, clean, condition, random, progress=HALF_WAY, turn=None):
+    annealed = {
+        k: torch.tensor(x, dtype=torch.float64) for k, x in method.annealed(progress).items()
+    }
+    return MicroBatch(clean, condition, random, turn or method.turns(progress)[0], annealed)
 
 
 def last_checkpoint(run, part="student"):
@@ -82,7 +87,7 @@ def python(*arguments, cwd=None, **variables):
     return result.stdout
 
 
-def draw_with_stock_diffusers(jobs, folder, **variables):
+def generate_with_stock_diffusers(jobs, folder, **variables):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     script, results = ROOT / "tests" / "stock_only.py", folder / "results.safetensors"
     variables.setdefault("HF_MODULES_CACHE", str(folder / "modules"))
@@ -90,14 +95,14 @@ def draw_with_stock_diffusers(jobs, folder, **variables):
     return load_file(results)
 
 
-def picture(pipeline, *arguments, seed=0, **options):
+def generated(pipeline, *arguments, seed=0, **options):
     return pipeline(*arguments, generator=seeded(seed), output_type="pt", **options).images
 
 
 @contextmanager
-def waits_for_device(also=()):
+def waits_for_device():
     """Collect the operations that would make the host wait for a GPU."""
-    waiting, seen = {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal", *also}, set()
+    waiting, seen = {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"}, set()
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -108,7 +113,7 @@ def waits_for_device(also=()):
         yield seen
 
 
-def assert_same_picture(found, expected):
+def assert_same_image(found, expected):
     """To an eighth of a level: how weights lie in memory changes a kernel's rounding."""
     torch.testing.assert_close(found, expected, rtol=0, atol=5e-4)
 
@@ -145,10 +150,10 @@ def stock_lora(teacher, student, pipeline_class=DiffusionPipeline, **parts):
 def at_step(monkeypatch, number, action):
     step = Stepper.step
 
-    def watched(self, current, rate):
-        if current == number:
+    def watched(self, progress):
+        if progress.step == number:
             action()
-        return step(self, current, rate)
+        return step(self, progress)
 
     monkeypatch.setattr(Stepper, "step", watched)
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +10,12 @@ from diffusers import DiffusionPipeline, LCMScheduler
 from gaussians import (
     EMPTY_MEAN,
     TEXT_MEAN,
+    coefficients,
     guided_mean,
-    ideal_teacher,
     normal,
+    on_gaussians,
     schedule_for,
-    spread_at,
+    std_at,
     text,
 )
 from hypothesis import given
@@ -27,9 +27,10 @@ from support import (
     at_step,
     build,
     flags,
+    generated,
     in_two_processes,
     last_checkpoint,
-    picture,
+    micro_batch,
     seeded,
 )
 from torch import nn
@@ -39,13 +40,14 @@ from transformers import Dinov2Model
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import main
 from lcm_toolkit.diffusion.augmentation import CHOICES, augmented
-from lcm_toolkit.diffusion.randomness import Predrawn, Randomness, Stream
-from lcm_toolkit.diffusion.samplers import jump_and_renoise
+from lcm_toolkit.diffusion.randomness import RecordedStream, SeededStream, Stream
 from lcm_toolkit.errors import Interrupted
 from lcm_toolkit.files import read_json, read_json_lines
-from lcm_toolkit.methods.add import AdversarialDiffusion, judge, r1_penalty
-from lcm_toolkit.methods.dmd2 import DistributionMatching, matching_gradient
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.methods import training_settings
+from lcm_toolkit.methods.add import Add, head_logits, r1_penalty
+from lcm_toolkit.methods.base import Progress
+from lcm_toolkit.methods.dmd2 import Dmd2, matching_gradient
+from lcm_toolkit.methods.micro_batch import MicroBatch, Turn
 from lcm_toolkit.models.dino import DinoFeatures
 from lcm_toolkit.models.discriminators import SpectralConv
 from lcm_toolkit.training.plan import Plan
@@ -55,49 +57,45 @@ CPU = torch.device("cpu")
 both_methods = pytest.mark.parametrize("name", ["add", "dmd2"])
 
 
-def on_gaussians(method_class, **settings):
-    schedule = schedule_for()
-    networks = SimpleNamespace(schedule=schedule, teacher=ideal_teacher(schedule), grid_spacing=20)
-    networks.student = SimpleNamespace(device=torch.device("cpu"))
-    return method_class(SimpleNamespace(**{"usual_guidance": 1.0} | settings), networks)
+SCHEDULE = schedule_for()
+PATH = SCHEDULE.path
 
 
-def one_loss(method, encoder, step=0):
+def one_loss(method, encoder):
     clean = torch.randn(8, *encoder.family.latent_shape(encoder.resolution), generator=seeded())
-    random = Randomness(0, Stream.TRAINING, range(8), CPU)
-    return method.loss(clean, encoder.condition((PROMPTS * 2)[:8]), random, method.turns(step)[0])
+    random = SeededStream(0, Stream.TRAINING, range(8), CPU)
+    return method.loss(
+        micro_batch(method, clean, encoder.condition((PROMPTS * 2)[:8]), random, Progress(0, 1))
+    )
 
 
 @pytest.mark.parametrize("weighting", ["exponential", "sds"])
 @pytest.mark.parametrize("timestep", [100, 700])
 def test_distillation_alone_pulls_towards_the_guided_mode(weighting, timestep):
-    method = on_gaussians(
-        AdversarialDiffusion, weighting=weighting, distil_in="latents", usual_guidance=3.0
-    )
-    half, schedule, t = normal(8), method.networks.schedule, torch.full((16,), timestep)
-    drawn = torch.full((16, 1, 1, 1), 0.3, dtype=torch.float64, requires_grad=True)
-    method.distillation(drawn, None, text(16), t, torch.cat([half, -half])).sum().backward()
-    alpha, sigma = schedule.coefficients(t[0])
+    method = on_gaussians(Add, SCHEDULE, 3.0, weighting=weighting, distil_in="latents")
+    half, t = normal(8), torch.full((16,), timestep)
+    latents = torch.full((16, 1, 1, 1), 0.3, dtype=torch.float64, requires_grad=True)
+    method.distillation(latents, None, text(16), t, torch.cat([half, -half])).sum().backward()
+    alpha, sigma = coefficients(PATH, SCHEDULE.levels[timestep])
     weight = alpha if weighting == "exponential" else alpha * sigma / 2
-    expected = (0.3 - guided_mean(3.0)) * sigma**2 / spread_at(schedule, t[0]) ** 2
-    assert drawn.grad.mean().item() == pytest.approx((2 * weight * expected).item(), rel=1e-6)
+    expected = (0.3 - guided_mean(3.0)) * sigma**2 / std_at(PATH, SCHEDULE.levels[timestep]) ** 2
+    assert latents.grad.mean().item() == pytest.approx((2 * weight * expected).item(), rel=1e-6)
 
 
 @pytest.mark.parametrize("timestep", [199, 200])
 def test_nfsd_gradient_is_its_residual(timestep):
-    method = on_gaussians(
-        AdversarialDiffusion, weighting="nfsd", distil_in="latents", usual_guidance=3.0
-    )
+    method = on_gaussians(Add, SCHEDULE, 3.0, weighting="nfsd", distil_in="latents")
     method.poor = {"mean": torch.tensor([-2.0], dtype=torch.float64)}
-    (drawn, noise), schedule, t = normal(2, 8), method.networks.schedule, torch.full((8,), timestep)
-    method.distillation(drawn.requires_grad_(), None, text(8), t, noise).sum().backward()
-    alpha, sigma = schedule.coefficients(t)
+    (latents, noise), t = normal(2, 8), torch.full((8,), timestep)
+    method.distillation(latents.requires_grad_(), None, text(8), t, noise).sum().backward()
+    t = SCHEDULE.time(t)
+    alpha, sigma = coefficients(PATH, t)
     null, poor, wanted = (
-        sigma * (schedule.mix(drawn, noise, t) - alpha * mean) / spread_at(schedule, t) ** 2
+        sigma * (PATH.mix(latents, noise, t) - alpha * mean) / std_at(PATH, t) ** 2
         for mean in (EMPTY_MEAN, -2.0, TEXT_MEAN)
     )
     correction = null if timestep < 200 else null - poor
-    torch.testing.assert_close(drawn.grad, sigma**2 * (correction + 3 * (wanted - null)))
+    torch.testing.assert_close(latents.grad, sigma**2 * (correction + 3 * (wanted - null)))
 
 
 def test_a_linear_heads_r1_is_its_squared_weight_norm():
@@ -108,21 +106,24 @@ def test_a_linear_heads_r1_is_its_squared_weight_norm():
     heads = nn.ModuleList([Linear(6, 1), Linear(6, 1)])
     features = [torch.randn(3, 2, 3, requires_grad=True) for _ in heads]
     expected = sum(head.weight.square().sum() for head in heads).expand(3)
-    torch.testing.assert_close(r1_penalty(judge(heads, features, None), features), expected)
+    torch.testing.assert_close(r1_penalty(head_logits(heads, features, None), features), expected)
 
 
 @given(st.floats(-3, 3), st.integers(0, 959))
 def test_matching_gradient_is_the_gap_between_two_gaussians(own_mean, offset):
-    method = on_gaussians(DistributionMatching, adversarial_weight=0)
-    teacher, schedule = method.networks.teacher, method.networks.schedule
+    method = on_gaussians(Dmd2, SCHEDULE, adversarial_weight=0)
+    teacher = method.teacher
     own = {"mean": torch.full((8,), own_mean, dtype=torch.float64)}
-    method.frozen_critic = SimpleNamespace(with_bottleneck=lambda x, t, _: (teacher(x, t, own), x))
+    method.frozen_critic = SimpleNamespace(with_features=lambda x, t, _: (teacher(x, t, own), x))
     method.frozen_head = torch.flatten
-    (drawn, noise), t = normal(2, 8), torch.full((8,), 20 + offset)
-    loss, real = method._student_loss(drawn.requires_grad_(), text(8), Predrawn([t - 20, noise]))
+    (latents, noise), t = normal(2, 8), torch.full((8,), 20 + offset)
+    loss, real = method.student_loss(
+        latents.requires_grad_(), MicroBatch(None, text(8), RecordedStream([t - 20, noise]))
+    )
     loss.sum().backward()
-    gap = (own_mean - TEXT_MEAN) * schedule.coefficients(t)[1] ** 2 / spread_at(schedule, t) ** 2
-    torch.testing.assert_close(drawn.grad, gap / (drawn - real).abs())
+    t = SCHEDULE.time(t)
+    gap = (own_mean - TEXT_MEAN) * coefficients(PATH, t)[1] ** 2 / std_at(PATH, t) ** 2
+    torch.testing.assert_close(latents.grad, gap / (latents - real).abs())
 
 
 def test_matching_gradient_is_zero_where_the_teacher_agrees_exactly():
@@ -136,17 +137,18 @@ def test_backward_simulation_is_sampling(quick_for, tmp_path):
         torch.randn(2, 4, 4, 8, 8, generator=seeded()),
         encoder.condition(PROMPTS[:2]),
     )
-    found = method._generate(noises.shape[2:], condition, Predrawn([noises]), 3)
-    student = partial(method.networks.student, condition=condition)
-    visited = [999, 759, 499, 259]
-    expected = jump_and_renoise(student, method.networks.schedule, noises.transpose(0, 1), visited)
+    found = method.generate(
+        MicroBatch(noises[:, 0], condition, RecordedStream([noises]), Turn(variant=3))
+    )
+    student = method.networks.student
+    expected = student.sample(noises.transpose(0, 1), condition, student.schedule.grid(4))
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(("share", "counts"), [(0.25, [3, 3, 3, 3]), (0.5, [6, 2, 2, 2])])
 def test_dmd2_rotates_through_the_sampling_steps(share, counts):
-    method = on_gaussians(DistributionMatching, one_step_share=share, critic_steps=5)
-    for turns in zip(*map(method.turns, range(12)), strict=True):
+    method = on_gaussians(Dmd2, SCHEDULE, one_step_share=share, critic_steps=5)
+    for turns in zip(*(method.turns(Progress(step, 12)) for step in range(12)), strict=True):
         assert [sum(turn.variant == visit for turn in turns) for visit in range(4)] == counts
 
 
@@ -163,10 +165,8 @@ def test_spectral_norm_tends_to_one():
 def test_dino_taps_are_the_stock_models(tiny_dino):
     pixels = torch.rand(2, 3, 28, 28, generator=seeded())
     taps, whole = DinoFeatures(str(tiny_dino), 28, CPU, torch.float32)(pixels * 2 - 1)
-    mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    stock = Dinov2Model.from_pretrained(tiny_dino)(
-        (pixels - mean) / spread, output_hidden_states=True
-    )
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    stock = Dinov2Model.from_pretrained(tiny_dino)((pixels - mean) / std, output_hidden_states=True)
     expected = [(x[:, 1:] + x[:, :1]).mT for x in stock.hidden_states]
     torch.testing.assert_close((taps, whole), (expected, stock.pooler_output))
 
@@ -209,7 +209,7 @@ def test_neither_players_loss_reaches_the_other(quick_for, tmp_path, name, famil
 def test_dmd2_holds_its_frozen_weights_once(quick_for, tmp_path):
     networks = build("dmd2", **quick_for("dmd2", tmp_path))[0].networks
     teacher, student, critic = (
-        {p.data_ptr() for p in denoiser.unet.parameters() if not p.requires_grad}
+        {p.data_ptr() for p in denoiser.network.parameters() if not p.requires_grad}
         for denoiser in (networks.teacher, networks.student, networks.critic)
     )
     assert teacher == student == critic
@@ -250,19 +250,17 @@ def test_both_players_resume_exactly(
     ].keys()
 
 
-@both_methods
-def test_two_processes_train_as_one(quick_for, tmp_path, name):
-    # Passes of one sample, since ADD's heads normalise over the samples of a pass.
-    settings = quick_for(name, None, batch_size=3, device_batch_size=1, max_steps=2)
-    entry = [ROOT / "train" / "add.py"] if name == "add" else ["-m", "lcm_toolkit", "train", name]
-    in_two_processes(*entry, *flags(settings | {"output": tmp_path / "two"}))
-    one = train(name, **settings | {"output": tmp_path / "one"})
+def test_two_processes_train_both_players_as_one(quick_for, tmp_path):
+    # One sample at a time, since ADD's heads normalise over those of a micro-batch.
+    settings = quick_for("add", None, batch_size=3, device_batch_size=1, max_steps=2)
+    in_two_processes(ROOT / "train" / "add.py", *flags(settings | {"output": tmp_path / "two"}))
+    one = train("add", **settings | {"output": tmp_path / "one"})
     for part in ("student", "critic"):
         assert_same_to_rounding(one, tmp_path / "two", part)
 
 
 @pytest.mark.parametrize(
-    ("family", "timesteps", "visited"),
+    ("family", "timesteps", "expected"),
     [
         ("sd", "lcm", [999, 759, 499, 259]),
         ("sd", "paper", [999, 749, 499, 249]),
@@ -270,13 +268,15 @@ def test_two_processes_train_as_one(quick_for, tmp_path, name):
     ],
 )
 def test_a_loaded_student_visits_the_timesteps_it_was_trained_on(
-    quick_for, tmp_path, family, timesteps, visited
+    quick_for, tmp_path, family, timesteps, expected
 ):
     settings = quick_for("add", tmp_path / "run", family, timesteps=timesteps, max_steps=1)
-    assert build("add", **settings)[0].visited == visited
+    assert [point.timestep for point in build("add", **settings)[0].grid[:-1]] == pytest.approx(
+        expected
+    )
     pipeline = load(train("add", **settings))
-    picture(pipeline, *["a fox"] * (family == "sd"))
-    assert pipeline.scheduler.timesteps.tolist() == visited
+    generated(pipeline, *["a fox"] * (family == "sd"))
+    assert pipeline.scheduler.timesteps.tolist() == expected
 
 
 @both_methods
@@ -287,8 +287,7 @@ def test_the_lora_is_a_drop_in_for_an_lcm_lora(quick_for, teachers, tmp_path, na
         method.networks.trainable[key].data.copy_(weight)
     generator = seeded()
     noises = torch.stack([torch.randn(1, 4, 8, 8, generator=generator) for _ in range(4)])
-    student = partial(method.networks.student, condition=encoder.condition(["a fox"]))
-    trained = jump_and_renoise(student, method.networks.schedule, noises, method.visited)
+    trained = method.networks.student.sample(noises, encoder.condition(["a fox"]), method.grid)
 
     stock = DiffusionPipeline.from_pretrained(teachers["sdxl"])
     stock.scheduler = LCMScheduler.from_config(stock.scheduler.config)

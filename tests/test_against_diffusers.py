@@ -5,16 +5,17 @@ import copy
 import pytest
 import torch
 from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
-from support import PROMPTS, build, last_checkpoint, seeded
+from support import HALF_WAY, PROMPTS, build, last_checkpoint, seeded
 
 from benchmarks.plain_lcm import add_lora, plain_loss, unet_inputs
 from lcm_toolkit import train
+from lcm_toolkit.diffusion.guidance import guidance_features
+from lcm_toolkit.families.base import TIME_IDS
 from lcm_toolkit.models.autoencoder import Autoencoder
-from lcm_toolkit.models.denoiser import guidance_features
-from lcm_toolkit.runtime.cpu_kernels import FrozenConv2d, use_cpu_kernels
+from lcm_toolkit.runtime.cpu.kernels import FrozenConv2d, use_cpu_kernels
 from lcm_toolkit.training.optimiser import Optimiser
 
-FRAMING = torch.tensor([[24.0, 40, 0, 5, 16, 16]]).expand(4, -1)
+CROPPED = torch.tensor([[24.0, 40, 0, 5, 16, 16]]).expand(4, -1)
 START = torch.tensor([999, 499, 39, 19])
 
 
@@ -32,8 +33,8 @@ def test_loss_and_gradients(
     quick, teachers, tmp_path, monkeypatch, method_name, family, large_layers
 ):
     if large_layers:
-        monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
-        monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WORK", 0)
+        monkeypatch.setattr("lcm_toolkit.runtime.cpu.kernels.MIN_WEIGHTS", 0)
+        monkeypatch.setattr("lcm_toolkit.runtime.cpu.kernels.MIN_WORK", 0)
     is_lora = method_name == "lcm-lora"
     lora = {"lora_rank": 4, "lora_alpha": 6} if is_lora else {"guidance_boost": 1}
     method, encoder = build(method_name, **quick(tmp_path, family, skip_steps=20, **lora))
@@ -43,7 +44,7 @@ def test_loss_and_gradients(
         shake(average.weights.values(), 2)
     latents, noise = torch.randn(2, 4, 4, 8, 8, generator=seeded())
     guidance = torch.tensor([8.5] * 4 if is_lora else [1.0, 2.5, 6.0, 16.0])
-    condition = encoder.condition(PROMPTS[:4]) | {"framing": FRAMING}
+    condition = encoder.condition(PROMPTS[:4]) | {TIME_IDS: CROPPED}
     loss = method.pair_loss(latents, condition, noise, START, guidance).players["student"].mean()
     loss.backward()
 
@@ -61,7 +62,7 @@ def test_loss_and_gradients(
     expected = plain_loss(
         LCMScheduler.from_config(pipeline.scheduler.config),
         (pipeline.unet, student, target),
-        unet_inputs(pipeline, PROMPTS[:4], FRAMING, guided=True),
+        unet_inputs(pipeline, PROMPTS[:4], CROPPED, guided=True),
         *(latents, noise, START, guidance - 1),
         w_embedding=embedding,
     )
@@ -77,22 +78,26 @@ def test_loss_and_gradients(
 @pytest.mark.parametrize("method_name", ["lcm-lora", "lcm"])
 def test_student_starts_as_the_teacher(quick, tmp_path, method_name):
     method, encoder = build(method_name, **quick(tmp_path))
-    arguments = torch.randn(4, 4, 8, 8, generator=seeded()), START, encoder.condition(PROMPTS[:4])
+    arguments = (
+        torch.randn(4, 4, 8, 8, generator=seeded()),
+        method.spec.schedule.time(START),
+        encoder.condition(PROMPTS[:4]),
+    )
     with torch.no_grad():
         taught = method.networks.teacher(*arguments).noise
         for denoiser in (method.networks.student, method.networks.target):
-            found = denoiser(*arguments, torch.tensor([1.0, 2, 3, 9])).noise
+            found = denoiser(*arguments, scale=torch.tensor([1.0, 2, 3, 9])).noise
             torch.testing.assert_close(found, taught, rtol=0, atol=5e-6)
 
 
 def test_a_lora_run_holds_one_unet(quick, tmp_path):
     networks = build("lcm-lora", **quick(tmp_path))[0].networks
     teacher, student = (
-        {p.data_ptr() for p in denoiser.unet.parameters() if not p.requires_grad}
+        {p.data_ptr() for p in denoiser.network.parameters() if not p.requires_grad}
         for denoiser in (networks.teacher, networks.student)
     )
     assert student == teacher
-    assert networks.student.unet is networks.target.unet
+    assert networks.student.network is networks.target.network
 
 
 def test_target_is_the_moving_average(quick, tmp_path):
@@ -100,9 +105,9 @@ def test_target_is_the_moving_average(quick, tmp_path):
     networks = method.networks
     before = copy.deepcopy(networks.averages["target"].weights)
     shake(networks.trainable.values(), 1)
-    method.after_step()
+    method.after_step(HALF_WAY)
     expected = {name: 0.9 * before[name] + 0.1 * p for name, p in networks.trainable.items()}
-    torch.testing.assert_close(dict(networks.target.unet.named_parameters()), expected)
+    torch.testing.assert_close(dict(networks.target.network.named_parameters()), expected)
 
 
 def test_optimiser_is_clipped_adamw_that_skips_non_finite_steps(quick, tmp_path):
@@ -111,7 +116,7 @@ def test_optimiser_is_clipped_adamw_that_skips_non_finite_steps(quick, tmp_path)
     ]
     ours = method.networks.trainable
     plain = [p.detach().contiguous().clone().requires_grad_() for p in ours.values()]
-    optimiser = Optimiser(ours, method.settings, "student", torch.amp.GradScaler(enabled=False))
+    optimiser = Optimiser(ours, method, "student", torch.amp.GradScaler(enabled=False))
     reference, generator = torch.optim.AdamW(plain, lr=0.01, weight_decay=0.1), seeded()
     for size in (1e-4, float("nan"), 1.0, float("inf"), 1e-3):
         for mine, theirs in zip(ours.values(), plain, strict=True):
@@ -131,8 +136,8 @@ def test_latents_are_the_stock_vaes_in_fp32_even_under_fp16(quick, teachers, tmp
         model.encoder.conv_in.weight *= 1e6  # activations beyond fp16, as in SDXL's VAE
     pixels = torch.rand(2, 3, 16, 16, generator=seeded()) * 2 - 1
     posterior, scale = vae.encode(pixels).latent_dist, vae.config.scaling_factor
-    mean, spread = autoencoder.encode(pixels)
-    torch.testing.assert_close((mean, spread), (posterior.mean * scale, posterior.std * scale))
+    mean, std = autoencoder.encode(pixels)
+    torch.testing.assert_close((mean, std), (posterior.mean * scale, posterior.std * scale))
     torch.testing.assert_close(autoencoder.decode(mean), vae.decode(posterior.mean).sample)
 
 

@@ -1,6 +1,7 @@
 """Our own recipe, and the parts that it adds to lcm-lora."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -17,9 +18,10 @@ from support import (
 )
 
 from lcm_toolkit import ToolkitError, train
-from lcm_toolkit.diffusion.samplers import SOLVER_STEPS
 from lcm_toolkit.diffusion.schedule import PREDICTION_TYPES
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.diffusion.solvers import SOLVERS
+from lcm_toolkit.methods import training_settings
+from lcm_toolkit.methods.base import Progress
 from lcm_toolkit.training.muon import MOMENTUM, Muon, orthogonalised
 from lcm_toolkit.training.plan import Plan
 
@@ -29,8 +31,13 @@ from lcm_toolkit.training.plan import Plan
 def test_halving_a_step_shrinks_its_error_by_the_solvers_order(prediction_type, solver, gain):
     schedule = schedule_for(prediction_type)
     teacher, exact = ideal_teacher(schedule), ideal_student(schedule, TEXT_MEAN)
-    x, start, end = normal(1).expand(2, 1, 1, 1), torch.tensor([299, 299]), torch.tensor([291, 295])
-    stepped = SOLVER_STEPS[solver](lambda x, t: teacher(x, t, text(2)), schedule, x, start, end)
+    x, start, end = (
+        normal(1).expand(2, 1, 1, 1),
+        schedule.levels[[299, 299]],
+        schedule.levels[[291, 295]],
+    )
+    field = partial(teacher, condition=text(2))
+    stepped = SOLVERS[solver](schedule.path, field, field(x, start), x, start, end)
     long, short = (exact(x, start).clean - exact(stepped, end).clean).flatten()
     assert long / short == pytest.approx(gain, rel=0.05)
 
@@ -132,14 +139,14 @@ def test_autos_finish_has_its_own_schedule_and_guidance(quick, tmp_path):
     method = build("auto", **settings | {"finish_share": 0.5, "earliest_finish": 100})[0]
 
     def at(step, total_steps):
-        method.step, method.total_steps = step, total_steps
-        rate = method.rate_share("student") * method.settings.learning_rate
-        return "critic" in method.turns(step)[0].players, pytest.approx(rate)
+        progress = Progress(step, total_steps)
+        rate = method.lr_multiplier("student", progress) * method.settings.learning_rate
+        return "critic" in method.turns(progress)[0].players, pytest.approx(rate)
 
     assert [at(step, 400) for step in (0, 100, 300)] == [(False, 2e-4), (False, 1e-4), (True, 5e-6)]
     assert at(200, 400) == (True, 1e-5 / 60)
     assert at(75, 100) == (False, 5e-5)
-    assert method.guidance_for(torch.zeros(1)).item() == 2
+    assert method.teacher.guidance.scale == 2
 
 
 def test_auto_resumes_exactly_across_its_finish(quick, tmp_path, monkeypatch):
@@ -160,14 +167,14 @@ def test_auto_resumes_exactly_across_its_finish(quick, tmp_path, monkeypatch):
     ("steps", "processes", "size"), [(67, 1, 32), (66, 1, 16), (10, 1, 4), (1, 1, 2), (1, 5, 8)]
 )
 def test_the_batch_is_halved_until_enough_fit(quick, tmp_path, steps, processes, size):
-    settings = Plan(training_settings("auto", **quick(tmp_path, batch_size=None))).settings
-    assert settings.batch_size_for(steps, processes) == size
+    method = Plan(training_settings("auto", **quick(tmp_path, batch_size=None))).method
+    assert method.batch_size_for(lambda: steps * 3 * 32, processes) == size
 
 
 @pytest.fixture
 def time_for_ten_steps(monkeypatch):
     """Estimated at the default batch size; the run then ends after three."""
-    monkeypatch.setattr("lcm_toolkit.training.run.Run._expected_steps", lambda *_: 10)
+    monkeypatch.setattr("lcm_toolkit.training.run._seconds_per_step", lambda *_: 9 * 60 / 10)
     monkeypatch.setattr("lcm_toolkit.training.budget.Budget.total_steps", lambda *_: 3)
     return {"max_minutes": 9, "max_steps": None, "batch_size": None}
 

@@ -14,9 +14,9 @@ from support import ROOT, build, flags, python, refusal, seeded
 import lcm_toolkit
 from benchmarks.random_models import ARCHITECTURES
 from lcm_toolkit.cli import main
-from lcm_toolkit.diffusion.randomness import Randomness, Stream
-from lcm_toolkit.methods.base import Turn
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.diffusion.randomness import SeededStream, Stream
+from lcm_toolkit.methods import training_settings
+from lcm_toolkit.methods.micro_batch import MicroBatch
 from lcm_toolkit.training.plan import Plan
 
 
@@ -154,7 +154,7 @@ def test_full_sdxl_on_24_gb_is_sent_to_lcm_lora(configs, quick, tmp_path, monkey
     assert "lcm-lora" in refusal("train", "lcm", *flags(settings))
     recipe = ROOT / "train" / "recipes" / "sdxl_lora_24gb.yaml"
     fitting = Plan(training_settings("lcm-lora", recipe, **settings))
-    assert fitting.footprint.peak(fitting.layout) < 0.85 * 24 * 2**30
+    assert fitting.estimate.peak(fitting.layout) < 0.85 * 24 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_loras_are_planned_within_common_cards(
     monkeypatch.setattr("lcm_toolkit.training.plan.device_memory", lambda _: gibibytes * 2**30)
     settings = quick_for(method, "run", teacher=configs / teacher, mixed_precision="bf16")
     plan = Plan(training_settings(method, **settings))
-    assert plan.footprint.peak(plan.layout) < plan.memory
+    assert plan.estimate.peak(plan.layout) < plan.memory
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_disk_that_cannot_hold_the_run_is_refused(quick, tmp_path, monkeypatch
 def test_estimates_are_near_the_real_sizes(quick, students, tmp_path, method_name, family):
     config = students(method_name, family) / "config.yaml"
     settings = {"config": config, "output": tmp_path, "resolution": 128}
-    footprint = Plan(training_settings(method_name, **settings)).footprint
+    footprint = Plan(training_settings(method_name, **settings)).estimate
     stored = sum(f.stat().st_size for f in config.parent.glob("checkpoints/*/*.safetensors"))
     assert footprint.checkpoint == pytest.approx(stored, rel=0.4)
 
@@ -217,10 +217,9 @@ def test_estimates_are_near_the_real_sizes(quick, students, tmp_path, method_nam
     clean = torch.zeros(1, *encoder.family.latent_shape(128))
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         method.loss(
-            clean,
-            encoder.condition(["a"]),
-            Randomness(0, Stream.TRAINING, [0], clean.device),
-            Turn(),
+            MicroBatch(
+                clean, encoder.condition(["a"]), SeededStream(0, Stream.TRAINING, [0], clean.device)
+            )
         )
     assert 0.9 < footprint.activations / sum(saved.values()) < 1.6
 
@@ -305,7 +304,7 @@ def test_a_damaged_teacher_is_named(quick, teachers, tmp_path, damage, message):
     ],
 )
 def test_large_adversarial_defaults_are_the_papers(quick_for, monkeypatch, method, expected):
-    monkeypatch.setattr("lcm_toolkit.methods.defaults.size_of", lambda family: "large")
+    monkeypatch.setattr("lcm_toolkit.methods.base.size_of", lambda family: "large")
     given = {k: v for k, v in quick_for(method, "run").items() if k in ("teacher", "discriminator")}
     settings = Plan(training_settings(method, dry_run=True, **given)).settings
     assert settings.model_dump(include=set(expected)) == expected

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import PROMPTS, assert_same_to_rounding, build, picture, seeded, start_for
+from support import PROMPTS, assert_same_to_rounding, build, generated, seeded, start_for
 from torch.nn import functional
 lazy import xformers.ops
 
 from lcm_toolkit import evaluate, load, optimize, train
-from lcm_toolkit.evaluation.judges import Clip
-from lcm_toolkit.methods.settings import METHODS
+from lcm_toolkit.evaluation.metrics import Clip
+from lcm_toolkit.methods import METHODS
 from lcm_toolkit.runtime import attention
 from lcm_toolkit.settings import EvaluateSettings
 from lcm_toolkit.training.stepper import Stepper
@@ -60,7 +60,7 @@ def test_the_xformers_route_with_a_stand_in_kernel(quick, students, tmp_path, mo
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     assert len(calls) == 3 * 8  # teacher, target and student, through eight layers
     fast = optimize(pipe, compile=False, attention="xformers")
-    torch.testing.assert_close(picture(fast, "a"), picture(pipe, "a"), atol=3e-4, rtol=0)
+    torch.testing.assert_close(generated(fast, "a"), generated(pipe, "a"), atol=3e-4, rtol=0)
     assert len(calls) == (3 + 4) * 8
 
 
@@ -87,13 +87,13 @@ def test_the_xformers_kernel_is_called_and_matches_sdpa(quick, tmp_path, monkeyp
 def test_warm_training_steps_never_synchronise(quick_for, tmp_path, monkeypatch, method, precision):
     step, checked = Stepper.step, []
 
-    def strict(self, number, rate):
-        torch.cuda.set_sync_debug_mode("error" if number > 17 else "default")
+    def strict(self, progress):
+        torch.cuda.set_sync_debug_mode("error" if progress.step > 17 else "default")
         try:
-            return step(self, number, rate)
+            return step(self, progress)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-            checked.append(number)
+            checked.append(progress.step)
 
     monkeypatch.setattr(Stepper, "step", strict)
     train(
@@ -105,7 +105,9 @@ def test_warm_training_steps_never_synchronise(quick_for, tmp_path, monkeypatch,
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("method", METHODS)
-def test_replayed_passes_train_as_plain_ones_do(quick_for, images, tmp_path, monkeypatch, method):
+def test_replayed_micro_batches_train_as_plain_ones_do(
+    quick_for, images, tmp_path, monkeypatch, method
+):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     replay, replays = torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
@@ -134,7 +136,7 @@ def test_a_warm_call_is_one_graph_after_the_text(students, monkeypatch, family):
     )
     fast("a cake")
     assert len(replays) == 1 + (2 if family == "sdxl" else 1)
-    assert (picture(fast, "a cake") - picture(pipe, "a cake")).abs().mean() < 0.02
+    assert (generated(fast, "a cake") - generated(pipe, "a cake")).abs().mean() < 0.02
 
 
 @pytest.mark.cuda
@@ -160,9 +162,9 @@ def test_a_short_sd15_run_beats_its_undistilled_teacher(prompts_file, tmp_path):
     ["SimianLuo/LCM_Dreamshaper_v7", "latent-consistency/lcm-lora-sdv1-5", "stabilityai/sd-turbo"],
 )
 def test_published_students_draw_their_prompt(model):
-    judge = Clip(torch.device("cpu"), EvaluateSettings.model_fields["clip_model"].default)
-    drawn = picture(load(model), "a photo of a red fox").float().cpu().expand(2, -1, -1, -1)
-    right, wrong = judge.features(drawn, ["a photo of a red fox", "a photo of a steam engine"])[
+    metric = Clip(torch.device("cpu"), EvaluateSettings.model_fields["clip_model"].default)
+    drawn = generated(load(model), "a photo of a red fox").float().cpu().expand(2, -1, -1, -1)
+    right, wrong = metric.features(drawn, ["a photo of a red fox", "a photo of a steam engine"])[
         "match"
     ]
     assert right > wrong + 0.1

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,10 +19,11 @@ from lcm_toolkit.data import images as image_files
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.cache import Cache
 from lcm_toolkit.data.encoding import Encoder, Sample
-from lcm_toolkit.data.images import UnreadableImage, bucket, read_image, read_levels, to_pixels
+from lcm_toolkit.data.images import UnreadableImage, bucket, read_image, read_uint8, to_pixels
 from lcm_toolkit.data.sources import read_dataset
-from lcm_toolkit.diffusion.randomness import Randomness, Stream
-from lcm_toolkit.methods.lcm import LatentConsistency
+from lcm_toolkit.diffusion.randomness import SeededStream, Stream
+from lcm_toolkit.families.base import TIME_IDS, Family
+from lcm_toolkit.methods.lcm import LcmLora
 
 CPU = torch.device("cpu")
 
@@ -141,7 +143,7 @@ def test_nothing_usable_is_an_error_that_does_not_spoil_the_folder(
 def test_only_what_the_run_uses_is_read(quick, images, tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(
-        "lcm_toolkit.data.encoding.read_levels", lambda *a: read.append(a[0]) or read_levels(*a)
+        "lcm_toolkit.data.encoding.read_uint8", lambda *a: read.append(a[0]) or read_uint8(*a)
     )
     small = {"data": images, "max_steps": 2, "batch_size": 2, "cache_dir": tmp_path / "cache"}
     train("lcm-lora", **quick(tmp_path / "run", **small))
@@ -184,7 +186,7 @@ def test_the_cache_is_never_stale(quick, teachers, images, tmp_path, edit, chang
         method, encoder = build("lcm-lora", **quick(tmp_path / "run", teacher=teacher))
         example = read_dataset(images, reads_text=True).examples[0]
         (encoded,) = encoder.encode_images([example]).samples
-        (drawn,) = encoder.draw_images([example.text()], range(1), method.settings).samples
+        (drawn,) = encoder.generate_images([example], range(1), method.settings).samples
         cache = encoder.cache
         text = cache[encoded.text]["text"]
         return {
@@ -237,12 +239,13 @@ def test_each_epoch_shows_every_sample_once_in_batches_of_one_shape(count, shape
         str(n): {"mean": torch.tensor([float(n)]), "spread": torch.zeros(1)} for n in range(count)
     }
     samples = [Sample(key, None, (int(key) % shapes,)) for key in cache]
-    batches, shown, mixed = Batches(samples, cache, seed, size, CPU), [], 0
+    encoder = SimpleNamespace(cache=cache, device=CPU, family=Family)
+    batches, shown, mixed = Batches(samples, encoder, seed, size), [], 0
     for start in range(count, 2 * count, size):
-        passes = batches.passes(range(start, min(start + size, 2 * count)), size)
+        passes = batches.micro_batches(range(start, min(start + size, 2 * count)), size)
         mixed += len(passes) > 1
         for numbers in passes:
-            values = batches.get(numbers, Randomness(seed, Stream.TRAINING, numbers, CPU))[0]
+            values = batches.get(numbers, SeededStream(seed, Stream.TRAINING, numbers, CPU))[0]
             assert len((values % shapes).unique()) == 1
             shown += values.flatten().tolist()
     assert sorted(shown) == list(range(count))
@@ -263,13 +266,14 @@ def test_buckets_reach_the_unet_with_sdxls_true_sizes(quick, tmp_path, monkeypat
         Image.new("RGB", size).save(tmp_path / f"{name}.png")
         (tmp_path / f"{name}.txt").write_text(name)
     (tmp_path / "square.json").write_text('{"original_width": 900, "original_height": 800}')
-    loss, seen = LatentConsistency.loss, set()
+    loss, seen = LcmLora.loss, set()
 
-    def watched(self, clean, condition, *others):
-        seen.update((clean.shape[-2:], tuple(row)) for row in condition["framing"].int().tolist())
-        return loss(self, clean, condition, *others)
+    def watched(self, batch):
+        rows = batch.condition[TIME_IDS].int().tolist()
+        seen.update((batch.clean.shape[-2:], tuple(row)) for row in rows)
+        return loss(self, batch)
 
-    monkeypatch.setattr(LatentConsistency, "loss", watched)
+    monkeypatch.setattr(LcmLora, "loss", watched)
     train("lcm-lora", **quick(tmp_path / "run", "sdxl", data=tmp_path, resolution=48, max_steps=1))
     assert seen == {
         ((16, 32), (96, 192, 0, 0, 32, 64)),
@@ -288,4 +292,4 @@ def test_a_grey_teacher_trains_on_the_pictures_brightness(quick, images, tmp_pat
     torch.testing.assert_close(cached["grey"], brightness.view(1, 8, 8), atol=1e-3, rtol=0)
     student = train("lcm-lora", **quick(tmp_path / "run", "grey", data=images, validate_every=3))
     report = evaluate(student, output=tmp_path / "report", samples=8, teacher_steps=2, metrics=[])
-    assert report.rows[-1].pictures[0].mode == "L"
+    assert report.rows[-1].images[0].mode == "L"

@@ -15,13 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lcm_toolkit import load, train
-from lcm_toolkit.diffusion.randomness import Randomness, Stream
+from lcm_toolkit.diffusion.randomness import SeededStream, Stream
 from lcm_toolkit.files import read_json_lines
-from lcm_toolkit.methods.base import Extras, Turn
+from lcm_toolkit.methods.micro_batch import MicroBatch
 from lcm_toolkit.runtime import precision
+from lcm_toolkit.runtime.distributed import start_accelerator
+from lcm_toolkit.runtime.rewrites.fuser import Fuser
 from lcm_toolkit.runtime.tangents import with_tangent
-from lcm_toolkit.runtime.team import Team
-from lcm_toolkit.training.footprint import Footprint
+from lcm_toolkit.training.memory import MemoryEstimate
 
 CUDA = torch.device("cuda", 0)
 
@@ -30,7 +31,7 @@ def test_a_mac_trains_where_it_draws(monkeypatch):
     monkeypatch.setattr("accelerate.state.get_torch_accelerator_backend", lambda: ("mps", None))
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        assert Team().device == precision.default_device() == torch.device("cpu")
+        assert start_accelerator([], "").device == precision.default_device() == torch.device("cpu")
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -100,7 +101,9 @@ def test_windows_plans_within_free_memory_and_cannot_spill(monkeypatch, system, 
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
-def test_the_estimate_without_triton_covers_autocasts_fp32_norms(quick, tmp_path, family):
+def test_the_estimate_without_triton_covers_autocasts_fp32_norms(
+    quick, tmp_path, family, monkeypatch
+):
     class Widened(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function in (functional.group_norm, functional.layer_norm):
@@ -116,11 +119,12 @@ def test_the_estimate_without_triton_covers_autocasts_fp32_norms(quick, tmp_path
         return tensor
 
     clean = torch.zeros(1, *encoder.family.latent_shape(64))
-    random = Randomness(0, Stream.TRAINING, [0], clean.device)
+    random = SeededStream(0, Stream.TRAINING, [0], clean.device)
     condition = encoder.condition(["a"])
     with Widened(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        method.loss(clean, condition, random, Turn())
-    estimate = Footprint.of(method.settings, encoder.family, torch.bfloat16, 1, Extras(), True)
+        method.loss(MicroBatch(clean, condition, random))
+    monkeypatch.setattr(Fuser, "can_fuse", lambda device: False)
+    estimate = MemoryEstimate.of(method, CUDA, torch.bfloat16, 1)
     assert 1 < estimate.activations / sum(saved.values()) < 1.4
 
 

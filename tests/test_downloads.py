@@ -8,13 +8,13 @@ import torch
 from diffusers import DiffusionPipeline, LCMScheduler, UNet2DConditionModel
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import save_file
-from support import ROOT, assert_same_picture, assert_same_weights, export, flags, picture
+from support import ROOT, assert_same_image, assert_same_weights, export, flags, generated
 from test_layouts import to_parquet
 
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import run
-from lcm_toolkit.models.single_file import SingleFile
-from lcm_toolkit.models.source import LORA_FILE, ModelSource
+from lcm_toolkit.families.ldm_reader import SingleFile
+from lcm_toolkit.loaders.source import LORA_FILE, ModelSource
 
 
 @pytest.fixture
@@ -81,8 +81,8 @@ def test_what_stock_diffusers_cached_is_enough(
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     else:
         own_hub.files.clear()
-    found = picture(load("someone/lora", base=base), "a")
-    expected = picture(load(students("lcm-lora", "sd")), "a")
+    found = generated(load("someone/lora", base=base), "a")
+    expected = generated(load(students("lcm-lora", "sd")), "a")
     torch.testing.assert_close(found, expected, rtol=0, atol=0.02 * (variant == "fp16"))
     assert (
         train("lcm-lora", **quick(tmp_path / "run", teacher=base, max_steps=1)) / LORA_FILE
@@ -118,8 +118,8 @@ def test_a_bare_unet_loads_on_its_base(own_hub, base, students, teachers, quick,
     own_hub.files["someone/unet"]["README.md"] = f"---\nbase_model: {base}\n---\n".encode()
     stock = DiffusionPipeline.from_pretrained(teachers["sd"], unet=unet)
     stock.scheduler = LCMScheduler.from_config(stock.scheduler.config)
-    expected = picture(stock, "a", num_inference_steps=4, guidance_scale=8)
-    assert_same_picture(picture(load("someone/unet"), "a"), expected)
+    expected = generated(stock, "a", num_inference_steps=4, guidance_scale=8)
+    assert_same_image(generated(load("someone/unet"), "a"), expected)
     assert not any(name.startswith("unet/diffusion") for name in own_hub.fetched)
 
 
@@ -127,7 +127,7 @@ def test_a_bare_unet_loads_on_its_base(own_hub, base, students, teachers, quick,
     ("names", "message"), [("ab", "several .safetensors"), ("a", "a whole checkpoint")]
 )
 def test_what_is_no_lora_is_refused_from_the_listing(own_hub, monkeypatch, names, message):
-    monkeypatch.setattr("lcm_toolkit.models.source.MAX_UNNAMED_LORA", 99)
+    monkeypatch.setattr("lcm_toolkit.loaders.source.MAX_UNNAMED_LORA", 99)
     own_hub.files["a/b"] = {"README.md": b""} | {f"{x}.safetensors": bytes(100) for x in names}
     own_hub.private["a/b"] = False
     with pytest.raises(ToolkitError, match=message):

@@ -29,8 +29,8 @@ from torchvision.transforms.functional import gaussian_blur
 
 from lcm_toolkit import ToolkitError, evaluate, load
 from lcm_toolkit.data.images import to_pixels
-from lcm_toolkit.evaluation import distances, judges
-from lcm_toolkit.evaluation.contenders import Contender, Trial, student_contenders
+from lcm_toolkit.evaluation import distances, metrics
+from lcm_toolkit.evaluation.baselines import Baseline, Trial, student_baselines
 from lcm_toolkit.evaluation.results import Comparison, Row
 from lcm_toolkit.inference.loading import locate
 
@@ -66,8 +66,10 @@ def test_distances_agree_with_torchmetrics_and_torch_fidelity(count, width, seed
         patch.setattr(distances, "BLOCK", 16)
         assert distances.frechet_distance(first, second) == pytest.approx(frechet.item(), abs=1e-4)
         assert distances.kernel_distance(first, second) == pytest.approx(kernel.item(), abs=1e-4)
-        assert distances.share_inside(first, second) == pytest.approx(shares["precision"], abs=1e-4)
-        assert distances.share_inside(second, first) == pytest.approx(shares["recall"], abs=1e-4)
+        assert distances.fraction_inside(first, second) == pytest.approx(
+            shares["precision"], abs=1e-4
+        )
+        assert distances.fraction_inside(second, first) == pytest.approx(shares["recall"], abs=1e-4)
 
 
 @given(st.floats(-2, 2), st.floats(0.2, 3))
@@ -107,10 +109,10 @@ def test_damaged_copies_of_real_pictures_score_worse():
     }
     scores = {name: {} for name in copies}
     with torch.no_grad():
-        for judge in (judges.Dino(CPU), judges.Patches(CPU)):
-            reference = judge.features(real, [])
+        for metric in (metrics.Dino(CPU), metrics.Patches(CPU)):
+            reference = metric.features(real, [])
             for name, pictures in copies.items():
-                scores[name] |= judge.scores(judge.features(pictures, []), reference, period=2)
+                scores[name] |= metric.scores(metric.features(pictures, []), reference, period=2)
     clean = scores.pop("clean")
     for name, damaged in scores.items():
         for metric in ("dino_frechet", "dino_kernel", "patch_distance"):
@@ -127,10 +129,10 @@ def test_clip_score_is_open_clips_own_cosine(tiny_clip):
     with torch.no_grad():
         image = model.eval().encode_image(preprocess(shown)[None], normalize=True)
         text = model.encode_text(open_clip.get_tokenizer(name)(["a fox"]), normalize=True)
-        found = judges.Clip(CPU, name).features(to_pixels(shown)[None] / 2 + 0.5, ["a fox"])
+        found = metrics.Clip(CPU, name).features(to_pixels(shown)[None] / 2 + 0.5, ["a fox"])
     assert found["match"].item() == pytest.approx((image @ text.T).item(), abs=5e-3)
     (Path(name.removeprefix("local-dir:")) / "open_clip_model.safetensors").unlink()
-    assert "could not be had" in judges.load_judges(["clip"], name, True, CPU)[1]["clip_score"]
+    assert "could not be had" in metrics.load_metrics(["clip"], name, True, CPU)[1]["clip_score"]
 
 
 def test_fid_feeds_torch_fidelitys_network_its_bytes(tmp_path, monkeypatch):
@@ -147,7 +149,7 @@ def test_fid_feeds_torch_fidelitys_network_its_bytes(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     levels = torch.randint(256, (2, 3, 16, 16), generator=seeded(), dtype=torch.uint8)
-    found = judges.Inception(CPU).features((levels / 127.5 - 1) / 2 + 0.5, [])["all"]
+    found = metrics.Inception(CPU).features((levels / 127.5 - 1) / 2 + 0.5, [])["all"]
     assert found.std() > 0.01
     assert torch.equal(found, network.eval()(levels)[0])
 
@@ -171,16 +173,16 @@ def student(students, tmp_path):
 
 
 def test_the_alternatives_are_scored_at_equal_cost(student, students, scoring):
-    twin = shutil.copytree(student, student.with_name("twin"))
+    rewritten = shutil.copytree(student, student.with_name("rewritten"))
     (student / "README.md").write_text((student / "README.md").read_text() + "\nMy own words.")
-    result = evaluate(student, **scoring, compare=[twin])
+    result = evaluate(student, **scoring, compare=[rewritten])
     rows = {(row.name, row.network_calls): row for row in result.rows}
     assert {key: row.steps for key, row in rows.items()} == {
         ("Teacher", 6): 3,
-        **{(name, n): n for name in ("Undistilled", "Student", "twin") for n in (1, 2, 4)},
+        **{(name, n): n for name in ("Undistilled", "Student", "rewritten") for n in (1, 2, 4)},
         **{("DPM-Solver++", 2 * n): n for n in (1, 2, 4)},
     }
-    assert rows["twin", 4].scores == pytest.approx(rows["Student", 4].scores, rel=1e-3)
+    assert rows["rewritten", 4].scores == pytest.approx(rows["Student", 4].scores, rel=1e-3)
     assert rows["Undistilled", 4].scores != pytest.approx(rows["Student", 4].scores, rel=1e-3)
     assert (
         result.noise_floor == rows["Teacher", 6].scores and result.noise_floor["patch_distance"] > 0
@@ -192,7 +194,7 @@ def test_the_alternatives_are_scored_at_equal_cost(student, students, scoring):
             result.prompts[1], num_inference_steps=2, generator=trial.generator(1, False)
         )
         np.testing.assert_allclose(
-            *(np.asarray(x, float) for x in (rows[name, 2].pictures[1], expected.images[0])), atol=1
+            *(np.asarray(x, float) for x in (rows[name, 2].images[1], expected.images[0])), atol=1
         )
         pipe.unload_lora_weights()
 
@@ -204,17 +206,17 @@ def test_the_alternatives_are_scored_at_equal_cost(student, students, scoring):
 
 
 def test_teacher_features_are_cached_and_pictures_stream(student, scoring, monkeypatch):
-    draw, drawn, alive, most = Contender.draw, [], [], []
+    draw, drawn, alive, most = Baseline.generate, [], [], []
 
     def counted(self, trial, numbers, *arguments):
         pictures = draw(self, trial, numbers, *arguments)
         if len(numbers) > 1:
             drawn.append(self.row.role)
             alive.extend(map(weakref.ref, pictures))
-            most.append(sum(picture() is not None for picture in alive))
+            most.append(sum(image() is not None for image in alive))
         return pictures
 
-    monkeypatch.setattr(Contender, "draw", counted)
+    monkeypatch.setattr(Baseline, "generate", counted)
     monkeypatch.setattr("lcm_toolkit.data.encoding.PIXELS_PER_CHUNK", 8 * 16**2)
     first = evaluate(student, **scoring | {"samples": 80})
     assert max(most) <= 16  # the batch in hand, and the one before it
@@ -286,8 +288,8 @@ def test_the_verdict_picks_the_fewest_good_steps_and_admits_defeat(student_score
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
 def test_the_page_opens_in_chromium_and_shows_prompts_as_text(student, scoring, tmp_path):
-    twin = shutil.copytree(student, student.with_name("<b>twin $a_$"))
-    result = evaluate(student, **scoring | {"prompts": [HOSTILE], "compare": [twin]})
+    rewritten = shutil.copytree(student, student.with_name("<b>rewritten $a_$"))
+    result = evaluate(student, **scoring | {"prompts": [HOSTILE], "compare": [rewritten]})
     page = (scoring["output"] / "report.html").read_text()
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     probe = """<script>onload = () =>
@@ -315,8 +317,8 @@ def test_the_page_opens_in_chromium_and_shows_prompts_as_text(student, scoring, 
 def test_an_add_student_is_not_judged_by_dino(students, scoring, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "lcm_toolkit.evaluation.evaluate.load_judges",
-        lambda wanted, *_: asked.append(wanted) or ([judges.Patches(CPU)], {}),
+        "lcm_toolkit.evaluation.evaluate.load_metrics",
+        lambda wanted, *_: asked.append(wanted) or ([metrics.Patches(CPU)], {}),
     )
     result = evaluate(students("add", "sd"), **scoring | {"metrics": None})
     assert asked == [["dino", "clip", "resnet"]]
@@ -330,6 +332,6 @@ def test_an_add_student_is_not_judged_by_dino(students, scoring, monkeypatch):
 def test_a_cpu_with_bf16_still_fuses_and_scores_in_fp32(students, monkeypatch):
     student = locate(students("lcm-lora", "sd"), {})
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setattr("lcm_toolkit.inference.loading.MIN_PARAMETERS", 0)
-    contender, *_ = student_contenders(student, "Student", "student", None, torch.device("cpu"))
+    monkeypatch.setattr("lcm_toolkit.inference.loading.size_of", lambda network: "large")
+    contender, *_ = student_baselines(student, "Student", "student", None, torch.device("cpu"))
     assert contender.pipeline.unet.dtype == torch.float32

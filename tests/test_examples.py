@@ -26,6 +26,7 @@ def test_no_example_is_left_out():
     assert {file.stem for file in EXAMPLES.glob("*.py")} == {
         *EXTRA_FLAGS,
         "load_from_hub",
+        "own_family",
         "own_method",
         "stock_setup",
     }

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from functools import partial
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,11 +13,11 @@ from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline, UNet2D
 from safetensors import safe_open
 from support import (
     REAL_ARCHITECTURES,
-    assert_same_picture,
+    assert_same_image,
     build,
-    draw_with_stock_diffusers,
+    generate_with_stock_diffusers,
+    generated,
     last_checkpoint,
-    picture,
     seeded,
 )
 
@@ -25,8 +25,9 @@ import lcm_toolkit
 from benchmarks.random_models import ARCHITECTURES
 from lcm_toolkit import train
 from lcm_toolkit.cli import run
-from lcm_toolkit.diffusion.samplers import jump_and_renoise
-from lcm_toolkit.export.lora_file import lora_header, lora_tensors
+from lcm_toolkit.diffusion.guidance import Guidance
+from lcm_toolkit.families.sd import StableDiffusion
+from lcm_toolkit.families.sdxl import StableDiffusionXL
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.lora import factors_of, with_adapters
 
@@ -54,7 +55,7 @@ def stock_pictures(students, teachers, tmp_path_factory):
                 "model": folder / name,
                 "call": text | {"num_inference_steps": 4},
             }
-    return draw_with_stock_diffusers(jobs, folder)
+    return generate_with_stock_diffusers(jobs, folder)
 
 
 def trained_picture(method_name, student, family, trained=True):
@@ -67,9 +68,11 @@ def trained_picture(method_name, student, family, trained=True):
     generator, shape = seeded(), encoder.family.latent_shape(encoder.resolution)
     noises = torch.stack([torch.randn(1, *shape, generator=generator) for _ in range(4)])
     visited = [799, 599, 399, 199] if family == "pixel" else [999, 759, 499, 259]
-    condition, guidance = encoder.condition([PROMPT]), torch.tensor([GUIDANCE])
-    denoise = partial(networks.student, condition=condition, guidance=guidance)
-    latents = jump_and_renoise(denoise, networks.schedule, noises, visited)
+    schedule = method.spec.schedule
+    steered = replace(networks.student, guidance=Guidance("embedded", GUIDANCE, GUIDANCE))
+    latents = steered.sample(
+        noises, encoder.condition([PROMPT]), schedule.points(schedule.levels[visited])
+    )
     return (Autoencoder(encoder.family, encoder.device).decode(latents) / 2 + 0.5).clamp(0, 1)
 
 
@@ -80,10 +83,10 @@ def test_every_route_draws_the_trained_students_picture(students, stock_pictures
     assert (expected - trained_picture(method, student, family, trained=False)).abs().max() > 0.02
     options = {} if family == "pixel" else {"prompt": PROMPT}
     options |= {"guidance_scale": GUIDANCE} if method == "lcm" and options else {}
-    routes = {"load": picture(lcm_toolkit.load(student, device="cpu"), **options)}
+    routes = {"load": generated(lcm_toolkit.load(student, device="cpu"), **options)}
     routes |= {key: x for key, x in stock_pictures.items() if key.startswith(name) and x.ndim}
     assert len(routes) >= 3
-    assert_same_picture(routes, dict.fromkeys(routes, expected))
+    assert_same_image(routes, dict.fromkeys(routes, expected))
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
@@ -95,10 +98,11 @@ def test_stock_diffusers_loads_every_lora_layer(students, stock_pictures, family
 def full_size_lora(name):
     with torch.device("meta"):
         unet = UNet2DConditionModel(**ARCHITECTURES[name]["unet"])
-        unet = with_adapters(unet, rank=64, alpha=8)
+        unet = with_adapters(unet, StableDiffusion.lora_targets, rank=64, alpha=8)
     layers = factors_of(dict(unet.named_parameters()), alpha=8)
-    family = SimpleNamespace(name="sdxl" if name == "sdxl" else "sd", skeleton=unet)
-    return layers, lora_tensors(layers, family)
+    family = object.__new__(StableDiffusionXL if name == "sdxl" else StableDiffusion)
+    family.config = unet.config
+    return layers, family.lora_tensors(layers)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +152,8 @@ def test_the_header_tells_a1111_the_family(students):
     with safe_open(students("lcm-lora", "sdxl") / "pytorch_lora_weights.safetensors", "pt") as file:
         assert file.metadata()["ss_base_model_version"] == "sdxl_base_v1-0"
     for width, marked in ((768, False), (1024, True)):
-        skeleton = SimpleNamespace(config=SimpleNamespace(cross_attention_dim=width))
-        assert ("ss_v2" in lora_header(SimpleNamespace(name="sd", skeleton=skeleton))) == marked
+        family = SimpleNamespace(config=SimpleNamespace(cross_attention_dim=width))
+        assert ("ss_v2" in StableDiffusion.kohya_family(family)) == marked
 
 
 def test_any_kept_checkpoint_exports_and_nothing_is_overwritten(quick, teachers, tmp_path):
@@ -164,7 +168,7 @@ def test_any_kept_checkpoint_exports_and_nothing_is_overwritten(quick, teachers,
         run([*command, "1"])
     run([*command, "2"])
     exported = lcm_toolkit.load(file, base=teachers["sd"])
-    assert torch.equal(picture(exported, PROMPT), picture(lcm_toolkit.load(short), PROMPT))
+    assert torch.equal(generated(exported, PROMPT), generated(lcm_toolkit.load(short), PROMPT))
     with pytest.raises(lcm_toolkit.ToolkitError, match="already holds"):
         run([*command, "3"])
 

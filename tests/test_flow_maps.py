@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,16 +14,16 @@ from PIL import Image
 from support import (
     PROMPTS,
     ROOT,
-    assert_same_picture,
+    assert_same_image,
     assert_same_to_rounding,
     assert_same_weights,
     at_step,
     build,
-    draw_with_stock_diffusers,
     flags,
+    generate_with_stock_diffusers,
+    generated,
     in_two_processes,
     last_checkpoint,
-    picture,
     seeded,
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -31,7 +32,8 @@ from lcm_toolkit import ToolkitError, evaluate, load, optimize, train
 from lcm_toolkit.cli import run
 from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.encoding import Sample
-from lcm_toolkit.methods.settings import METHODS, training_settings
+from lcm_toolkit.methods import METHODS, training_settings
+from lcm_toolkit.methods.micro_batch import Inputs
 from lcm_toolkit.models.dropout import Dropout
 from lcm_toolkit.models.loss_networks import Lpips
 from lcm_toolkit.runtime import tangents
@@ -77,24 +79,24 @@ def test_tangents_match_torchs_plain_ones_and_finite_differences(
     quick_for, tmp_path, monkeypatch, name
 ):
     monkeypatch.setattr(tangents, "SCORES_AT_ONCE", 1000)
-    monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WORK", 0)
+    monkeypatch.setattr("lcm_toolkit.runtime.cpu.kernels.MIN_WORK", 0)
     _, family, changes = RUNS[name]
     changes = {key: value for key, value in changes.items() if key != "guidance"}
     method, encoder = build("meanflow", **quick_for("meanflow", tmp_path, family, **changes))
     shaken(method)
     condition = encoder.condition((prompt_for(name) or [""]) * 2)
-    condition["dropout"] = torch.tensor([5, 77])
+    inputs = Inputs(condition, torch.tensor([5, 77]))
     x, v = torch.randn(
         2, 2, *method.family.latent_shape(method.settings.resolution), generator=seeded()
     )
     t, r = torch.tensor([[0.5, 0.7], [0.1, 0.7]], dtype=torch.float64)
 
     def velocity(x, t):
-        return method.path.velocity(*method.unfused(x, t, condition | {"end": r}), t)
+        return method.path.velocity(*method.unfused(x, t, *inputs, end=r), t)
 
     value, change = tangents.with_tangent(velocity, (x, t), (v, torch.ones_like(t)))
     with torch.no_grad():
-        torch.testing.assert_close(value, method.velocity(x, t, condition, r), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(value, method.velocity(x, t, inputs, r), atol=1e-4, rtol=1e-4)
         step = 1e-4
         secant = (velocity(x + step * v, t + step) - velocity(x - step * v, t - step)) / (2 * step)
     assert (change - secant).norm() < 0.03 * secant.norm()
@@ -114,7 +116,7 @@ def test_half_precision_tangents_point_the_same_way(quick, tmp_path, family, cha
         shape = method.family.latent_shape(method.settings.resolution)
         x, v = torch.randn(2, 2, *shape, generator=seeded())
         t, condition = torch.tensor([0.5, 0.9], dtype=torch.float64), encoder.condition(PROMPTS[:2])
-        return method.drift(None, (v, x), x, t, t / 4, condition, torch.ones_like(t))[1]
+        return method.drift(None, (v, x), x, t, t / 4, Inputs(condition), torch.ones_like(t))[1]
 
     assert torch.cosine_similarity(drift(precision).flatten(1), drift("no").flatten(1)).min() > 0.99
 
@@ -124,12 +126,11 @@ def test_half_precision_tangents_point_the_same_way(quick, tmp_path, family, cha
 def test_a_student_starts_as_its_teacher_whatever_the_jump(quick, tmp_path, family, rank):
     method, encoder = build("meanflow", **quick(tmp_path, family, lora_rank=rank))
     x, condition = torch.randn(2, 4, 8, 8, generator=seeded()), encoder.condition(PROMPTS[:2])
-    timesteps, teacher = torch.tensor([999, 400]), method.networks.teacher
-    alpha, sigma = (x.double() for x in (teacher.schedule.alphas, teacher.schedule.sigmas))
-    t = (sigma / (alpha + sigma))[timesteps]
-    on_path = x / (alpha + sigma)[timesteps].float().view(-1, 1, 1, 1)
-    found = method.student(on_path, t, condition | {"end": torch.zeros_like(t)})
-    torch.testing.assert_close(found, teacher(x, timesteps, condition), atol=2e-3, rtol=1e-3)
+    teacher = method.networks.teacher
+    angles = teacher.schedule.levels[[999, 400]]
+    t, size = method.path.time_of(angles.cos(), angles.sin()), angles.cos() + angles.sin()
+    found = method.student(x / size.float().view(-1, 1, 1, 1), t, condition, end=0 * t)
+    torch.testing.assert_close(found, teacher(x, angles, condition), atol=2e-3, rtol=1e-3)
     found.clean.sum().backward()
     assert method.networks.trainable["time_embedding.cond_proj.weight"].grad.any()
 
@@ -146,25 +147,34 @@ def test_the_export_draws_what_the_trained_network_does(runs, name):
     condition, pipeline = encoder.condition(prompt_for(name) or [""]), load(folder)
     for steps in (1, 2, 4):
         call = {"num_inference_steps": steps, "generator": seeded(), "output_type": "latent"}
-        expected = method.networks.exported.sample(noises, condition, steps)
+        expected = method.networks.exported.sample(
+            noises, condition, method.spec.schedule.grid(steps)
+        )
         found = pipeline(*prompt_for(name), **call).images
         assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_stock_diffusers_loads_exports_with_their_own_code(runs, hub, tmp_path):
-    jobs, expected = {}, {}
+def test_stock_diffusers_loads_exports_with_any_code_of_their_own(runs, teachers, hub, tmp_path):
+    # A student that jumps to data is an ordinary LoRA.
+    lora, call = (
+        runs("sd-scm")[0],
+        {"prompt": "a cake", "num_inference_steps": 4, "guidance_scale": 1},
+    )
+    jobs = {"lora": {"model": teachers["sd-v"], "lora": lora, "call": call}}
+    expected = {"lora": generated(load(lora), "a cake")}
     for name in ("sit", "unet", "sd", "sdxl"):
         folder = runs(name)[0]
         hub.publish(f"me/{name}", folder)
         call = {"prompt": prompt_for(name)} if prompt_for(name) else {}
-        expected[name] = picture(load(folder), **call)
+        expected[name] = generated(load(folder), **call)
         load(folder).save_pretrained(tmp_path / name)
         for place in (f"me/{name}", tmp_path / name):
             loading = {"custom_pipeline": place, "trust_remote_code": True}
             jobs[f"{name} {place}"] = {"model": place, "loading": loading, "call": call}
     jobs["sit by its index"] = jobs["sit me/sit"] | {"loading": {"trust_remote_code": True}}
-    for job, found in draw_with_stock_diffusers(jobs, tmp_path, **hub.client).items():
-        assert_same_picture(found, expected[job.split()[0]])
+    found = generate_with_stock_diffusers(jobs, tmp_path, **hub.client)
+    for job in jobs:
+        assert_same_image(found[job], expected[job.split()[0]])
 
 
 @pytest.mark.parametrize("loader", [DiffusionPipeline, StableDiffusionPipeline])
@@ -177,29 +187,18 @@ def test_load_never_runs_an_exports_code(runs, tmp_path):
     folder = shutil.copytree(runs("sit")[0], tmp_path / "copy")
     for code in folder.rglob("*.py"):
         code.write_text("raise SystemExit")
-    assert_same_picture(picture(load(folder), "cat"), picture(load(runs("sit")[0]), "cat"))
+    assert_same_image(generated(load(folder), "cat"), generated(load(runs("sit")[0]), "cat"))
 
 
 def test_optimize_and_image_to_image_tell_the_student_its_jumps(runs):
     pipeline = load(runs("sd")[0])
-    expected = picture(pipeline, "a cake")
-    assert_same_picture(picture(optimize(pipeline, compile=False), "a cake"), expected)
+    expected = generated(pipeline, "a cake")
+    assert_same_image(generated(optimize(pipeline, compile=False), "a cake"), expected)
     editor = load(runs("sd")[0], task="image-to-image")
-    weak, strong = (picture(editor, "a cake", image=expected, strength=x) for x in (0.3, 1.0))
+    weak, strong = (generated(editor, "a cake", image=expected, strength=x) for x in (0.3, 1.0))
     editor.unet.time_embedding.cond_proj.weight.zero_()
-    assert not torch.allclose(strong, picture(editor, "a cake", image=expected, strength=1.0))
+    assert not torch.allclose(strong, generated(editor, "a cake", image=expected, strength=1.0))
     assert not torch.allclose(weak, strong)
-
-
-def test_a_student_that_jumps_to_data_is_an_ordinary_lora(runs, teachers, tmp_path):
-    folder, call = (
-        runs("sd-scm")[0],
-        {"prompt": "a cake", "num_inference_steps": 4, "guidance_scale": 1},
-    )
-    jobs = {"lora": {"model": teachers["sd-v"], "lora": folder, "call": call}}
-    assert_same_picture(
-        draw_with_stock_diffusers(jobs, tmp_path)["lora"], picture(load(folder), "a cake")
-    )
 
 
 def test_generate_evaluate_and_export(runs, tmp_path):
@@ -211,7 +210,7 @@ def test_generate_evaluate_and_export(runs, tmp_path):
         run(["generate", str(folder), "--prompt", "dgo", "--output", str(tmp_path / "drawn")])
 
     run(["export", str(folder), "--format", "diffusers", "--output", str(tmp_path / "export")])
-    assert_same_picture(picture(load(tmp_path / "export"), "cat"), picture(load(folder), "cat"))
+    assert_same_image(generated(load(tmp_path / "export"), "cat"), generated(load(folder), "cat"))
     for unfit in ("lora", "single-file"):
         with pytest.raises(ToolkitError, match="only format is diffusers"):
             run(["export", str(runs("sd")[0]), "--format", unfit, "--output", str(tmp_path / "x")])
@@ -251,7 +250,7 @@ def test_latents_from_scratch(quick_for, teachers, tmp_path):
     pipeline = load(train("imm", **quick_for("imm", tmp_path / "run", "classes", **changes)))
     latents = pipeline("cat", generator=seeded(), output_type="latent").images
     decoded = load(teachers["sd"]).vae.decode(latents / pipeline.vae.config.scaling_factor).sample
-    assert_same_picture(picture(pipeline, "cat"), (decoded / 2 + 0.5).clamp(0, 1))
+    assert_same_image(generated(pipeline, "cat"), (decoded / 2 + 0.5).clamp(0, 1))
 
 
 @pytest.mark.parametrize("method", ["ct", "esc"])
@@ -264,7 +263,7 @@ def test_a_resumed_run_is_bit_identical(quick_for, tmp_path, monkeypatch, method
         train(method, **settings)
     assert Checkpoints(RunFolder(tmp_path / "broken")).steps() == [2]
     assert_same_weights(whole, train(method, **settings))
-    assert_same_picture(picture(load(whole), "cat"), picture(load(tmp_path / "broken"), "cat"))
+    assert_same_image(generated(load(whole), "cat"), generated(load(tmp_path / "broken"), "cat"))
 
 
 @pytest.mark.parametrize("method", ["meanflow", "imm", "shortcut"])
@@ -288,7 +287,7 @@ def test_an_mmds_groups_are_never_split(quick_for, tmp_path):
 
 def test_class_groups_hold_one_class_and_every_sample():
     samples = [Sample(str(n), "abc"[n % 7 % 3], (1, 1)) for n in range(23)]
-    batches = Batches(samples, None, 0, 8, torch.device("cpu"), class_run=4)
+    batches = Batches(samples, Mock(), 0, 8, class_run=4)
     drawn = [batches._sample(number) for number in range(120)]
     assert all(len({x.text for x in drawn[i : i + 4]}) == 1 for i in range(0, 120, 4))
     assert set(drawn[:28]) == set(samples)
@@ -340,7 +339,7 @@ def test_one_line_of_yaml_swaps_a_part(quick_for, tmp_path, monkeypatch, method,
     usual = last_checkpoint(train(method, **settings | {"output": tmp_path / "usual"}))
     swapped = train(method, tmp_path / "swap.yaml", **settings | {"output": tmp_path / "swapped"})
     assert not torch.equal(last_checkpoint(swapped)["conv_out.weight"], usual["conv_out.weight"])
-    assert picture(load(swapped), "cat").std() > 0
+    assert generated(load(swapped), "cat").std() > 0
 
 
 @pytest.mark.parametrize(("model", "millions"), [("sit-xl/2", 676), ("sit-b/2", 131)])
@@ -421,7 +420,7 @@ def test_the_documented_method_trains(class_folders, tmp_path, monkeypatch):
     runpy.run_path(str(example), run_name="__main__")
     log = RunFolder(tmp_path).metrics()
     assert log[2]["distance"] < log[0]["distance"]  # as its step shrinks
-    assert picture(load(tmp_path), "dog").std() > 0
+    assert generated(load(tmp_path), "dog").std() > 0
 
 
 @pytest.mark.parametrize("given", [None, 0.0])
@@ -439,7 +438,7 @@ def test_a_vaes_shift_factor_is_applied_both_ways(quick, teachers, tmp_path, giv
     pipe = load(train("flow", **settings))
     call = {"num_inference_steps": 2, "generator": torch.manual_seed(0), "output_type": "latent"}
     expected = vae.decode(pipe("cat", **call).images / scale + shift).sample / 2 + 0.5
-    assert_same_picture(picture(pipe, "cat", num_inference_steps=2), expected.clamp(0, 1))
+    assert_same_image(generated(pipe, "cat", num_inference_steps=2), expected.clamp(0, 1))
 
 
 def test_lpips_has_its_published_layer_weights(monkeypatch):

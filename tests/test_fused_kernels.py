@@ -12,12 +12,13 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from support import seeded
 from torch.nn import functional
 
+from lcm_toolkit.families.unet import UNetFamily
 from lcm_toolkit.models.lora import with_adapters
-from lcm_toolkit.runtime.low_rank import low_rank
 from lcm_toolkit.runtime.precision import default_device
-from lcm_toolkit.runtime.twins import Streamliner
+from lcm_toolkit.runtime.rewrites.fuser import Fuser
+from lcm_toolkit.runtime.rewrites.low_rank import low_rank
 
-fused_ops = pytest.importorskip("lcm_toolkit.runtime.fused_ops")
+fused_ops = pytest.importorskip("lcm_toolkit.runtime.rewrites.fused_ops")
 DEVICE = default_device()
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.cuda)]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -107,20 +108,22 @@ def test_layer_norm(width, dtype):
 def test_a_fused_unet_has_the_originals_output_and_gradients(teachers, family, trained):
     unet = UNet2DConditionModel.from_pretrained(teachers[family] / "unet").to(DEVICE)
     if trained == "lora":
-        unet = with_adapters(unet.requires_grad_(False), 4, 6)
+        unet = with_adapters(unet.requires_grad_(False), UNetFamily.lora_targets, 4, 6)
     weights = [p for p in unet.parameters() if p.requires_grad]
     random = partial(torch.randn, generator=torch.Generator(DEVICE).manual_seed(0), device=DEVICE)
     with torch.no_grad():
         for weight in weights:
             weight += 0.05 * random(weight.shape)
-    twin = Streamliner(torch.float32, fuse=True, live=weights).twin(unet)
-    assert not {"ResnetBlock2D", "Transformer2DModel"} & {type(x).__name__ for x in twin.modules()}
-    twin.enable_gradient_checkpointing() if family == "sd" else None
+    rewritten = Fuser(torch.float32, fuse=True, live=weights).rewrite(unet)
+    assert not {"ResnetBlock2D", "Transformer2DModel"} & {
+        type(x).__name__ for x in rewritten.modules()
+    }
+    rewritten.enable_gradient_checkpointing() if family == "sd" else None
 
     noisy, text = random(1, 4, 4, 4).requires_grad_(), random(1, 5, unet.config.cross_attention_dim)
     added = {"text_embeds": random(1, 24), "time_ids": random(1, 6)}
     results = []
-    for network in (twin, unet):
+    for network in (rewritten, unet):
         output = network(noisy, 499, text, added_cond_kwargs=added).sample
         gradients = torch.autograd.grad(output.square().sum(), [noisy, *weights])
         results.append((output, gradients[0], torch.cat([x.flatten() for x in gradients[1:]])))
@@ -130,10 +133,10 @@ def test_a_fused_unet_has_the_originals_output_and_gradients(teachers, family, t
 def test_a_fused_vae_is_the_original(teachers):
     vae = AutoencoderKL.from_pretrained(teachers["sd"] / "vae").requires_grad_(False).to(DEVICE)
     before = copy.deepcopy(vae.state_dict())
-    twin = Streamliner(torch.float32, fuse=True).twin(vae)
-    assert "ResnetBlock2D" not in {type(layer).__name__ for layer in twin.modules()}
+    rewritten = Fuser(torch.float32, fuse=True).rewrite(vae)
+    assert "ResnetBlock2D" not in {type(layer).__name__ for layer in rewritten.modules()}
     pixels = torch.randn(1, 3, 8, 8, generator=seeded()).to(DEVICE)
-    assert error(twin(pixels).sample, vae(pixels).sample) < 1e-4
+    assert error(rewritten(pixels).sample, vae(pixels).sample) < 1e-4
     torch.testing.assert_close(vae.state_dict(), before, rtol=0, atol=0)
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load, load_file
-from support import PROMPTS, export, last_checkpoint, nudge, picture
+from support import PROMPTS, export, generated, last_checkpoint, nudge
 
 import lcm_toolkit
 from lcm_toolkit import ToolkitError, train
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
 
 FOREIGN = {LORA_FILE: b"someone else's"}
 
@@ -144,5 +144,5 @@ def test_any_history_ends_in_the_unbroken_runs_student(
     history.check()
     unbroken = train("lcm-lora", **history.command(output=tmp_path / "unbroken"))
     torch.testing.assert_close(*map(last_checkpoint, (history.run, unbroken)), rtol=0, atol=0)
-    assert torch.equal(*(picture(lcm_toolkit.load(x), "a") for x in (history.run, unbroken)))
+    assert torch.equal(*(generated(lcm_toolkit.load(x), "a") for x in (history.run, unbroken)))
     assert (history.run / "README.md").read_text().count("| steps |") == 1

@@ -6,17 +6,17 @@ from huggingface_hub import ModelCard
 from mock_hub import TOKEN
 from safetensors.torch import load, load_file
 from support import (
-    assert_same_picture,
-    draw_with_stock_diffusers,
+    assert_same_image,
     flags,
-    picture,
+    generate_with_stock_diffusers,
+    generated,
     python,
     refusal,
     snapshot,
 )
 
 import lcm_toolkit
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
 
 PROMPT = "a red fox"
 TRAIN_AND_LOAD = """
@@ -66,15 +66,15 @@ def test_push_then_load_by_id(hub, quick, teachers, tmp_path):
         "me/lora": {"model": "someone/base", "lora": "me/lora", **custom("me/lora")},
         "me/full": {"model": "me/full", **custom("me/full")},
     }
-    stock = draw_with_stock_diffusers(jobs, tmp_path, **hub.client)
+    stock = generate_with_stock_diffusers(jobs, tmp_path, **hub.client)
     local = {
-        "me/lora": picture(
+        "me/lora": generated(
             lcm_toolkit.load(tmp_path / "lora", base=teachers["sd"], device="cpu"), PROMPT
         ),
-        "me/full": picture(lcm_toolkit.load(tmp_path / "full", device="cpu"), PROMPT),
+        "me/full": generated(lcm_toolkit.load(tmp_path / "full", device="cpu"), PROMPT),
     }
-    assert_same_picture(load_file(tmp_path / "ours"), local)
-    assert_same_picture({name: stock[name] for name in local}, local)
+    assert_same_image(load_file(tmp_path / "ours"), local)
+    assert_same_image({name: stock[name] for name in local}, local)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from support import PROMPTS, build, seeded
 
 from lcm_toolkit import ToolkitError, load, train
+from lcm_toolkit.diffusion.guidance import guidance_features
 from lcm_toolkit.files import read_json
-from lcm_toolkit.models.denoiser import guidance_features
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
 
 
 @pytest.mark.parametrize(
@@ -37,13 +37,14 @@ def test_the_student_starts_as_the_one_given(
         torch.full((2,), min(changes.get("guidance", 3.0), 5.0)),
     )
     condition, unet = encoder.condition(PROMPTS[:2]), load(earlier).unet
-    arguments = encoder.family.unet_arguments(condition)
+    arguments = encoder.family.arguments(condition)
     if made_by == "lcm":
         arguments["timestep_cond"] = guidance_features(guidance)
     with torch.no_grad():
         expected = unet(noisy, timesteps, **arguments).sample
-        found = method.networks.student(noisy, timesteps, condition, guidance).noise
-        taught = method.networks.teacher(noisy, timesteps, condition).noise
+        t = method.spec.schedule.time(timesteps)
+        found = method.networks.student(noisy, t, condition, scale=guidance).noise
+        taught = method.networks.teacher(noisy, t, condition).noise
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
     assert (taught - expected).abs().max() > 0.01
 

@@ -10,13 +10,13 @@ from diffusers import DiffusionPipeline, LCMScheduler
 from PIL import Image
 from support import (
     PROMPTS,
-    assert_same_picture,
+    assert_same_image,
     assert_same_weights,
     at_step,
     export,
     flags,
+    generated,
     nudge,
-    picture,
     refusal,
     snapshot,
     stock_lora,
@@ -24,7 +24,8 @@ from support import (
 
 from lcm_toolkit import ToolkitError, evaluate, load, train
 from lcm_toolkit.cli import run
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
+from lcm_toolkit.training.budget import Budget
 
 PROMPT = "a red fox"
 
@@ -105,14 +106,14 @@ def test_a_methods_own_inputs_count_too(quick, students, tiny_dino, tiny_clip, t
 def test_a_moved_run_finds_its_inputs(project, tmp_path, renamed):
     project |= {"learning_rate_decay": "constant"}
     whole = train("lcm-lora", **project | {"output": tmp_path / "whole", "max_steps": 3})
-    expected = picture(load(train("lcm-lora", **project)), PROMPT)
+    expected = generated(load(train("lcm-lora", **project)), PROMPT)
     root = (tmp_path / "project").move(tmp_path / "elsewhere")
     if renamed:  # and something else takes the old name
         shutil.copytree((root / "teacher").move(root / "base"), root / "teacher")
         nudge(root / "teacher" / "text_encoder")
-    assert torch.equal(picture(load(root / "run"), PROMPT), expected)
+    assert torch.equal(generated(load(root / "run"), PROMPT), expected)
     assert torch.equal(
-        picture(load(export(root / "run", root / "a.safetensors")), PROMPT), expected
+        generated(load(export(root / "run", root / "a.safetensors")), PROMPT), expected
     )
     train("lcm-lora", root / "run" / "config.yaml", output=root / "run", max_steps=3)
     assert_same_weights(root / "run", whole)
@@ -120,7 +121,7 @@ def test_a_moved_run_finds_its_inputs(project, tmp_path, renamed):
 
 def test_an_input_that_moved_alone_is_asked_for_and_checked(project, teachers, tmp_path):
     folder = train("lcm-lora", **project)
-    expected = picture(load(folder), PROMPT)
+    expected = generated(load(folder), PROMPT)
     (tmp_path / "far" / "away").mkdir(parents=True)
     teacher = project["teacher"].move(tmp_path / "far" / "away" / "sd")
     with pytest.raises(ToolkitError, match=r"base model teacher.*base="):
@@ -130,9 +131,9 @@ def test_an_input_that_moved_alone_is_asked_for_and_checked(project, teachers, t
     with pytest.raises(ToolkitError, match="--teacher has changed"):
         export(folder, tmp_path / "merged", "diffusers", "--teacher", teachers["sd-v"])
     merged = export(folder, tmp_path / "merged", "diffusers", "--teacher", teacher)
-    assert_same_picture(picture(load(merged), PROMPT), expected)
+    assert_same_image(generated(load(merged), PROMPT), expected)
     train("lcm-lora", **project | {"teacher": teacher})  # finished, but it notes the new path
-    assert torch.equal(picture(load(folder), PROMPT), expected)
+    assert torch.equal(generated(load(folder), PROMPT), expected)
 
 
 def test_a_copy_never_loads_without_its_style_or_vae(project, tmp_path):
@@ -142,19 +143,19 @@ def test_a_copy_never_loads_without_its_style_or_vae(project, tmp_path):
     for name, message in (("style_lora", "style LoRA style.safetensors"), ("vae", "VAE vae")):
         with pytest.raises(ToolkitError, match=f"{message}.*{name}="):
             load(copy, **given | {name: None})
-    expected = picture(load(folder), PROMPT)
-    assert torch.equal(picture(load(copy, **given), PROMPT), expected)
+    expected = generated(load(folder), PROMPT)
+    assert torch.equal(generated(load(copy, **given), PROMPT), expected)
     shutil.copy(given.pop("style_lora"), copy / "renamed.bin")
     (copy / "renamed.bin").move(copy.parent / "my style.safetensors")
-    assert torch.equal(picture(load(copy, **given), PROMPT), expected)
+    assert torch.equal(generated(load(copy, **given), PROMPT), expected)
     assert str(tmp_path).encode() not in b"".join(x for x, _ in snapshot(copy).values())
 
 
 def test_another_runs_lora_in_a_runs_folder_keeps_its_own_teacher(project, students, teachers):
     folder, other = train("lcm-lora", **project), students("lcm-lora", "sd")
     stray = shutil.copy(other / LORA_FILE, folder / "stray.safetensors")
-    found = picture(load(stray, base=teachers["sd"]), PROMPT)
-    assert torch.equal(found, picture(load(other), PROMPT))
+    found = generated(load(stray, base=teachers["sd"]), PROMPT)
+    assert torch.equal(found, generated(load(other), PROMPT))
 
 
 def test_several_styles_all_apply(quick, teachers, students, tmp_path):
@@ -168,8 +169,8 @@ def test_several_styles_all_apply(quick, teachers, students, tmp_path):
     for name, file in (("first", first), ("second", second)):
         stock.load_lora_weights(file, adapter_name=name)
     stock.set_adapters(["lcm", "first", "second"], [1.0, 0.5, 0.7])
-    expected = picture(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
-    assert_same_picture(picture(load(tmp_path / "run"), PROMPT), expected)
+    expected = generated(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
+    assert_same_image(generated(load(tmp_path / "run"), PROMPT), expected)
     assert "give --data once" in refusal(*command, "--data", tmp_path).lower()
 
 
@@ -178,16 +179,16 @@ def test_a_lora_file_knows_its_noise_schedule(quick, teachers, tmp_path):
     copy = shutil.copy(folder / LORA_FILE, tmp_path / "copy.safetensors")
     stock = stock_lora(teachers["sd-v"], folder)
     stock.scheduler = LCMScheduler.from_config(stock.scheduler.config, rescale_betas_zero_snr=True)
-    expected = picture(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
+    expected = generated(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
     base = DiffusionPipeline.from_pretrained(teachers["sd"])  # marked epsilon
     base.scheduler.register_to_config(beta_end=0.02)
     base.save_pretrained(tmp_path / "base")
-    assert_same_picture(picture(load(copy, base=tmp_path / "base"), PROMPT), expected)
+    assert_same_image(generated(load(copy, base=tmp_path / "base"), PROMPT), expected)
 
 
 def test_a_whole_student_needs_its_teachers_parts_only_to_be_evaluated(project, tmp_path):
     copy = export(train("lcm", **project), tmp_path / "other" / "machine" / "copy", "diffusers")
-    assert_same_picture(picture(load(copy), PROMPT), picture(load(project["output"]), PROMPT))
+    assert_same_image(generated(load(copy), PROMPT), generated(load(project["output"]), PROMPT))
     with pytest.raises(ToolkitError, match="needs the style LoRA"):
         evaluate(copy, teacher=project["teacher"], vae=project["vae"], output=tmp_path / "report")
 
@@ -196,13 +197,18 @@ def test_a_whole_student_needs_its_teachers_parts_only_to_be_evaluated(project, 
 def test_new_limits_get_data_for_their_size(quick, tmp_path, monkeypatch, interrupted):
     settings = quick(tmp_path, max_steps=1, validate_every=None)
     assert samples_of(train("lcm-lora", **settings)) == 1
-    monkeypatch.setattr("lcm_toolkit.training.run.Run._expected_steps", lambda *_: 40)
+    total_steps, expected = Budget.total_steps, iter([40, 4])
+
+    def hopeful(self, step, seconds_per_step, *reserved):
+        """Only the estimate before training has no reserve."""
+        return total_steps(self, step, seconds_per_step, *reserved) if reserved else next(expected)
+
+    monkeypatch.setattr(Budget, "total_steps", hopeful)
     settings |= {"max_steps": 3, "max_minutes": 10}
     if interrupted:  # before the new samples have reached a checkpoint
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             at_step(patch, 1, lambda: 1 / 0)
             train("lcm-lora", **settings)
-        monkeypatch.setattr("lcm_toolkit.training.run.Run._expected_steps", lambda *_: 4)
     assert samples_of(train("lcm-lora", **settings)) == 40 * 4 // 8
 
 

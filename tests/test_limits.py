@@ -7,10 +7,13 @@ from support import flags, refusal
 
 from lcm_toolkit import ToolkitError, train
 from lcm_toolkit.cli import VERBS
-from lcm_toolkit.methods.settings import METHODS
+from lcm_toolkit.methods import METHODS
 from lcm_toolkit.settings import read_config
 
-ALL_SETTINGS = [*METHODS.values(), *(verb.settings for verb in VERBS.values())]
+ALL_SETTINGS = [
+    *(x.Settings for x in METHODS.values()),
+    *(verb.settings for verb in VERBS.values()),
+]
 
 
 def numbers_in(schema):

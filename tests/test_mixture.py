@@ -5,15 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from lcm_toolkit.pipelines.scheduling_flow_map import JUMP_FEATURES, per_image
+from lcm_toolkit.pipelines.scheduling_flow_map import JUMP_FEATURES
 from scipy import stats
-from support import build, seeded
+from support import build, micro_batch, seeded
 from torch import nn
 
 from lcm_toolkit import train
-from lcm_toolkit.diffusion.randomness import Draws
+from lcm_toolkit.diffusion.randomness import RandomStream
 from lcm_toolkit.diffusion.schedule import Estimate
-from lcm_toolkit.models.flow_denoiser import FlowDenoiser
+from lcm_toolkit.methods.base import Progress
+from lcm_toolkit.models.denoiser import Denoiser
 
 MEANS, WEIGHTS, DEVIATION = (-0.5, 0.5), (0.35, 0.65), 0.15
 BATCH, STEPS, WIDTH = 256, 1000, 48
@@ -50,28 +51,28 @@ class Mlp(nn.Module):
         hidden = (layer for _ in range(2) for layer in (nn.SiLU(), nn.Linear(WIDTH, WIDTH)))
         self.rest = nn.Sequential(*hidden, nn.SiLU(), nn.Linear(WIDTH, 1))
 
-    def forward(self, x, timestep, timestep_cond=None, **unused):
+    def forward(self, x, timestep, text, label, timestep_cond=None):
         hidden = self.start(torch.stack([x.flatten(), timestep / 3 - 1.5], dim=1))
         hidden = hidden if timestep_cond is None else hidden + self.jump(timestep_cond) / 4
         return SimpleNamespace(sample=self.rest(hidden).view_as(x))
 
 
-class ExactTeacher(FlowDenoiser):
-    def __call__(self, x, t, condition, guidance=None):
-        (a, b), means = per_image(x, *self.schedule.path.coefficients(t)), torch.tensor(MEANS)
+class ExactTeacher(Denoiser):
+    def __call__(self, x, t, *inputs, **options):
+        (a, b), means = self.schedule.path.coefficients_for(x, t), torch.tensor(MEANS)
         variance, offsets = (a * DEVIATION) ** 2 + b**2, x - a * means
         shares = (torch.tensor(WEIGHTS).log() - offsets**2 / variance / 2).softmax(-1)
         parts = (means + a * DEVIATION**2 * offsets / variance, b * offsets / variance)
         return Estimate(*((shares * part).sum(-1, keepdim=True) for part in parts))
 
 
-class OneStream(Draws):
+class OneStream(RandomStream):
     """Quicker than a generator for each sample."""
 
     def __init__(self):
         self.generator = np.random.default_rng(0)
 
-    def draw(self, recipe):
+    def sample(self, recipe):
         return torch.from_numpy(np.array([recipe(self.generator) for _ in range(BATCH)]))
 
     def normal(self, shape):
@@ -88,21 +89,29 @@ def trained(quick, tmp_path, monkeypatch):
         torch.manual_seed(0)
         monkeypatch.setattr("lcm_toolkit.models.networks._learners", lambda *_: {"student": Mlp()})
         method = build(name, **start | CHANGES.get(name, {}) | {"batch_size": BATCH})[0]
-        method.teacher = ExactTeacher(None, None, method.flow, None)
+        method.teacher = ExactTeacher(**vars(method.teacher))
         weights = [weight for some in method.players.values() for weight in some.values()]
-        adam = torch.optim.Adam(weights, betas=method.settings.adam_betas("student"), fused=True)
-        turn = method.turns(0)[0]._replace(singled_out=sum(map(method.singles_out, range(BATCH))))
-        random, method.total_steps = OneStream(), STEPS
-        for method.step in range(STEPS):
+        adam = torch.optim.Adam(weights, betas=method.adam_betas("student"), fused=True)
+        turn = method.turns(Progress(0, STEPS))[0]._replace(
+            singled_out=sum(map(method.singles_out, range(BATCH)))
+        )
+        random = OneStream()
+        for progress in (Progress(step, STEPS) for step in range(STEPS)):
             clean = torch.tensor(mixture(BATCH, random.generator)).float().view(-1, 1, 1, 1)
             adam.zero_grad()
-            sum(x.mean() for x in method.loss(clean, {}, random, turn).players.values()).backward()
+            sum(
+                x.mean()
+                for x in method.loss(
+                    micro_batch(method, clean, {}, random, progress, turn)
+                ).players.values()
+            ).backward()
             nn.utils.clip_grad_norm_(weights, 1.0)
-            adam.param_groups[0]["lr"] = 1e-2 * method.rate_share("student")
+            adam.param_groups[0]["lr"] = 1e-2 * method.lr_multiplier("student", progress)
             adam.step()
-            method.after_step()
+            method.after_step(progress)
         noises = torch.randn(50, 4000, 1, 1, 1, generator=seeded())
-        return [error(method.networks.exported.sample(noises, {}, steps)) for steps in (1, 50)]
+        student = method.networks.exported
+        return [error(student.sample(noises, {}, student.schedule.grid(n))) for n in (1, 50)]
 
     return errors
 

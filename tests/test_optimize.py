@@ -22,14 +22,14 @@ from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
-from support import picture, seeded, waits_for_device
+from support import generated, seeded, waits_for_device
 
 from lcm_toolkit import ToolkitError, load, optimize
-from lcm_toolkit.inference import engine
 from lcm_toolkit.runtime.graphs import KEPT_GRAPHS, Replayed
-from lcm_toolkit.runtime.precision import rounded_fairly
-from lcm_toolkit.runtime.rewrites import FoldedUpsample
-from lcm_toolkit.runtime.twins import Streamliner
+from lcm_toolkit.runtime.precision import stochastically_rounded
+from lcm_toolkit.runtime.rewrites import fast_networks
+from lcm_toolkit.runtime.rewrites.fuser import Fuser
+from lcm_toolkit.runtime.rewrites.layers import FoldedUpsample
 
 PROMPT = "a red fox"
 CALLS = [
@@ -59,8 +59,8 @@ def pair(student, **options):
 
 def assert_agree(pipe, fast, **call):
     call = {"prompt": PROMPT} | call
-    drawn = picture(fast, **call)
-    torch.testing.assert_close(drawn, picture(pipe, **call), atol=3e-4, rtol=0)
+    drawn = generated(fast, **call)
+    torch.testing.assert_close(drawn, generated(pipe, **call), atol=3e-4, rtol=0)
     return drawn
 
 
@@ -152,12 +152,12 @@ def test_later_changes_to_the_models_take_effect(students, extra):
 def test_nothing_is_rebuilt_while_nothing_changes(students, monkeypatch):
     fast = pair(students("lcm-lora", "sdxl"))[1]
     fast(PROMPT)
-    monkeypatch.setattr(engine, "Streamliner", lambda *_, **__: pytest.fail("rebuilt"))
-    first = picture(fast, PROMPT)
+    monkeypatch.setattr(fast_networks, "Fuser", lambda *_, **__: pytest.fail("rebuilt"))
+    first = generated(fast, PROMPT)
     with torch.inference_mode():
         for call in CALLS[:-2]:
-            picture(fast, **{"prompt": PROMPT} | call)
-    assert torch.equal(picture(fast, PROMPT), first)
+            generated(fast, **{"prompt": PROMPT} | call)
+    assert torch.equal(generated(fast, PROMPT), first)
 
 
 @pytest.mark.parametrize("loader", [DiffusionPipeline.from_pretrained, load])
@@ -193,7 +193,7 @@ def test_half_precision_is_as_near_the_truth_as_stock(students, family, dtype):
         # One step, whose only noise is rounded from the same draw.
         noise = torch.randn(4, 4, 8, 8, generator=seeded())
         pipe.prepare_latents = lambda *arguments: noise.to(pipe.device, arguments[4])
-        return picture(pipe, [PROMPT] * 4, num_inference_steps=1).float()
+        return generated(pipe, [PROMPT] * 4, num_inference_steps=1).float()
 
     truth = error(exact)
     ours, stock = ((error(p) - truth).abs().mean() for p in (optimize(half, compile=False), half))
@@ -202,7 +202,7 @@ def test_half_precision_is_as_near_the_truth_as_stock(students, family, dtype):
 
 def test_the_sampler_never_waits_for_the_device(students, monkeypatch):
     """A CUDA graph cannot hold such a wait, nor a copy from the host."""
-    sample, found = engine._sample, []
+    sample, found = fast_networks._sample, []
 
     def watched(*arguments):
         with waits_for_device() as waits:
@@ -210,7 +210,7 @@ def test_the_sampler_never_waits_for_the_device(students, monkeypatch):
         found.append(waits)
         return result
 
-    monkeypatch.setattr(engine, "_sample", watched)
+    monkeypatch.setattr(fast_networks, "_sample", watched)
     pipe, fast = pair(students("lcm", "sdxl"))
     fast(PROMPT)
     tokens = pipe.tokenizer(PROMPT, padding="max_length", return_tensors="pt").input_ids.to(
@@ -241,9 +241,9 @@ def test_the_tiny_decoder_is_diffusers_own(students, tmp_path, extra):
 def test_the_folded_upsample_is_exact(channels, height, width):
     torch.manual_seed(channels)
     plain = Upsample2D(channels, use_conv=True, out_channels=3)
-    x, twin = torch.randn(2, channels, height, width), Streamliner(torch.float32).twin(plain)
-    assert isinstance(twin, FoldedUpsample)
-    torch.testing.assert_close(twin(x), plain(x))
+    x, rewritten = torch.randn(2, channels, height, width), Fuser(torch.float32).rewrite(plain)
+    assert isinstance(rewritten, FoldedUpsample)
+    torch.testing.assert_close(rewritten(x), plain(x))
 
 
 def test_replay_bookkeeping_on_a_stand_in_graph(monkeypatch):
@@ -287,9 +287,9 @@ def test_a_faint_lora_survives_being_merged_into_bf16():
     inject_adapter_in_model(LoraConfig(r=1, lora_alpha=1, target_modules=["0"]), model)
     model[0].lora_A.default.weight.data.fill_(2**-8)
     model[0].lora_B.default.weight.data.fill_(2**-9)  # a sixteenth of most weights' last place
-    merged = Streamliner(torch.bfloat16).twin(model)[0].weight
+    merged = Fuser(torch.bfloat16).rewrite(model)[0].weight
     assert (merged.float() - before).mean().item() == pytest.approx(2**-17, rel=0.05)
-    assert torch.equal(rounded_fairly(before.clone(), torch.bfloat16).float(), before)
+    assert torch.equal(stochastically_rounded(before.clone(), torch.bfloat16).float(), before)
 
 
 def test_a_bf16_pipeline_saves_its_lora_whole(students, tmp_path):

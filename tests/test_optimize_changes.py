@@ -9,12 +9,13 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline, LCMScheduler
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
-from support import picture
+from support import generated
 from torch import nn
 
 from lcm_toolkit import load, optimize
-from lcm_toolkit.inference import engine
-from lcm_toolkit.runtime import packed_layers, watch
+from lcm_toolkit.runtime import watch
+from lcm_toolkit.runtime.cpu import packed_layers
+from lcm_toolkit.runtime.rewrites import fast_networks
 
 PROMPT = "a red fox"
 CALLS = [{}, {"true_cfg_scale": 1.5}]
@@ -138,9 +139,9 @@ FINAL = ["offload_leaves", "offload_all", "cast_layerwise"]
 
 
 def agreed(pipe, fast, **call):
-    found = picture(fast, PROMPT, num_inference_steps=2, **call)
+    found = generated(fast, PROMPT, num_inference_steps=2, **call)
     torch.testing.assert_close(
-        found, picture(pipe, PROMPT, num_inference_steps=2, **call), atol=1e-3, rtol=0
+        found, generated(pipe, PROMPT, num_inference_steps=2, **call), atol=1e-3, rtol=0
     )
     return found
 
@@ -153,8 +154,8 @@ def exact_arithmetic(monkeypatch):
 @pytest.fixture
 def packing(monkeypatch):
     """Treat tiny models as large ones are treated on a CPU."""
-    for name in ("MIN_PARAMETERS", "MIN_WEIGHTS"):
-        monkeypatch.setattr(packed_layers, name, 0)
+    monkeypatch.setattr(packed_layers, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(packed_layers, "size_of", lambda network: "large")
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
@@ -167,24 +168,24 @@ def test_packed_weights_draw_the_same_at_every_size_with_no_compiler(students, p
         for call in [*CALLS, {"height": 24, "width": 40}, {"num_images_per_prompt": 3}, {}]:
             with torch.inference_mode(bool(call)):
                 agreed(pipe, fast, **call)
-    assert fast._engine._unet.of(pipe.unet).twin.conv_in.weight.is_mkldnn
+    assert fast._engine._unet.of(pipe.unet).network.conv_in.weight.is_mkldnn
 
 
 @pytest.mark.parametrize(
-    ("family", "least", "has_bf16", "expected"),
+    ("family", "size", "has_bf16", "expected"),
     [
-        ("sd", 0, True, torch.bfloat16),
-        ("sd", 0, False, torch.float32),
-        ("sd", 10**7, True, torch.float32),
-        ("pixel", 0, True, torch.float32),
+        ("sd", "large", True, torch.bfloat16),
+        ("sd", "large", False, torch.float32),
+        ("sd", "small", True, torch.float32),
+        ("pixel", "large", True, torch.float32),
     ],
 )
 def test_a_cpu_loads_large_models_in_bf16_where_it_has_it(
-    students, monkeypatch, family, least, has_bf16, expected
+    students, monkeypatch, family, size, has_bf16, expected
 ):
     student = students("lcm", family)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
-    monkeypatch.setattr("lcm_toolkit.inference.loading.MIN_PARAMETERS", least)
+    monkeypatch.setattr("lcm_toolkit.inference.loading.size_of", lambda network: size)
     assert load(student, device="cpu").unet.dtype == expected
 
 
@@ -220,16 +221,16 @@ def test_any_sequence_of_changes(students, request, seed):
 
 def test_the_fast_path_is_taken_again_and_reads_no_weight(students, monkeypatch):
     pipe = DiffusionPipeline.from_pretrained(students("lcm", "sdxl"))  # mapped from its files
-    fast, calls, sample = optimize(pipe, compile=False), [], engine._sample
-    monkeypatch.setattr(engine, "_sample", lambda *x: calls.append(1) or sample(*x))
+    fast, calls, sample = optimize(pipe, compile=False), [], fast_networks._sample
+    monkeypatch.setattr(fast_networks, "_sample", lambda *x: calls.append(1) or sample(*x))
     with pipe.unet.register_forward_hook(lambda *_: None):
         agreed(pipe, fast)
     assert not calls
     first = agreed(pipe, fast)
     agreed(pipe, fast)
-    picture(fast, PROMPT)
+    generated(fast, PROMPT)
     monkeypatch.setattr(watch, "_checksum", lambda _: pytest.fail("a weight was read"))
-    assert torch.equal(picture(fast, PROMPT, num_inference_steps=2), first) and len(calls) == 4
+    assert torch.equal(generated(fast, PROMPT, num_inference_steps=2), first) and len(calls) == 4
 
 
 def test_an_array_that_was_taken_earlier_still_edits_a_watched_weight():

@@ -10,10 +10,14 @@ import zipfile
 from importlib.metadata import metadata
 
 import pytest
+from lcm_toolkit.pipelines.scheduling_flow_map import NoisePath, Parameterization
 from PIL import Image
 from support import ROOT, python
 
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.diffusion.schedule import NoiseSchedule
+from lcm_toolkit.families import Family
+from lcm_toolkit.loaders.source import ModelSource
+from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.settings import BUNDLED
 
 # A module imports only from its own package and from lower layers.
@@ -22,7 +26,9 @@ LAYERS = [
     ("files",),
     ("settings",),
     ("pipelines", "diffusers_flags"),
-    ("diffusion", "runtime"),
+    ("diffusion", "loaders"),
+    ("runtime",),
+    ("families",),
     ("models",),
     ("inference", "methods", "data"),
     ("evaluation",),
@@ -50,6 +56,30 @@ def test_imports_run_one_way():
             name.split(".")[1] for name in imported_modules(file) if name.startswith("lcm_toolkit.")
         }
         assert all(height[name] < height[own] for name in used - {own}), file
+
+
+def test_only_families_rewrites_and_pipelines_name_a_unet():
+    package = ROOT / "lcm_toolkit"
+    for file in (*package.rglob("*.py"), *package.rglob("*.jinja")):
+        if file.parent not in (package / "families", package / "runtime" / "rewrites"):
+            text = re.sub(
+                "unet-(tiny|cifar)", "", file.read_text(encoding="utf-8")
+            )  # --model's help
+            assert not re.search("u-?net", text, re.IGNORECASE), file
+
+
+def test_nothing_picks_between_kinds_of_family_denoiser_or_schedule():
+    kinds = [Denoiser, NoiseSchedule, NoisePath, Parameterization, Family]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    for file in (*ROOT.glob("lcm_toolkit/**/*.py"), *ROOT.glob("pipelines/*.py")):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in (
+                "isinstance",
+                "issubclass",
+            ):
+                named = re.findall(r"[\w.]+", ast.unparse(node.args[1]))
+                assert {kind.__name__ for kind in kinds}.isdisjoint(named), (file, node.lineno)
 
 
 def test_exported_code_needs_only_torch_and_diffusers():

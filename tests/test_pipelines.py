@@ -17,7 +17,7 @@ from diffusers.utils import convert_state_dict_to_kohya
 from lcm_toolkit.pipelines.scheduling_few_step import FewStepScheduler
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
-from support import assert_same_picture, picture, seeded, stock_lora
+from support import assert_same_image, generated, seeded, stock_lora
 from transformers import CLIPConfig, CLIPImageProcessor
 
 from benchmarks.plain_lcm import add_lora
@@ -31,35 +31,35 @@ def test_guidance_is_applied_twice_only_on_purpose(students, teachers, family):
     student = students("lcm-lora", family)
     pipe, stock = load(student, device="cpu"), stock_lora(teachers[family], student)
     with pytest.warns(UserWarning, match="guidance_scale=7.5 is ignored"):
-        assert torch.equal(picture(pipe, PROMPT, guidance_scale=7.5), picture(pipe, PROMPT))
+        assert torch.equal(generated(pipe, PROMPT, guidance_scale=7.5), generated(pipe, PROMPT))
     with pytest.warns(UserWarning, match="negative_prompt has no effect"):
-        picture(pipe, PROMPT, negative_prompt="blur")
-    twice = picture(
+        generated(pipe, PROMPT, negative_prompt="blur")
+    twice = generated(
         stock, PROMPT, num_inference_steps=4, guidance_scale=1.5, negative_prompt="blur"
     )
-    assert_same_picture(picture(pipe, PROMPT, true_cfg_scale=1.5, negative_prompt="blur"), twice)
+    assert_same_image(generated(pipe, PROMPT, true_cfg_scale=1.5, negative_prompt="blur"), twice)
 
 
 def test_a_guidance_input_is_kept_inside_its_trained_range(students):
     pipe = load(students("lcm", "sd"))
-    assert torch.equal(picture(pipe, PROMPT), picture(pipe, PROMPT, guidance_scale=2.0))
+    assert torch.equal(generated(pipe, PROMPT), generated(pipe, PROMPT, guidance_scale=2.0))
     with pytest.warns(UserWarning, match="using 5.0"):
-        beyond = picture(pipe, PROMPT, guidance_scale=12)
-    assert torch.equal(beyond, picture(pipe, PROMPT, guidance_scale=5))
-    assert not torch.equal(beyond, picture(pipe, PROMPT))
+        beyond = generated(pipe, PROMPT, guidance_scale=12)
+    assert torch.equal(beyond, generated(pipe, PROMPT, guidance_scale=5))
+    assert not torch.equal(beyond, generated(pipe, PROMPT))
 
 
 def test_diffusers_conventions_hold(students):
     pipe, seen = load(students("lcm-lora", "sd"), device="cpu"), []
     batch = pipe(["a cake", PROMPT], generator=[seeded(1), seeded(0)], output_type="pt").images
-    torch.testing.assert_close(batch[1:], picture(pipe, PROMPT), atol=1e-4, rtol=0)
+    torch.testing.assert_close(batch[1:], generated(pipe, PROMPT), atol=1e-4, rtol=0)
     embeddings = pipe.encode_prompt(PROMPT, "cpu", 1, False)[0]
-    watched = picture(
+    watched = generated(
         pipe,
         prompt_embeds=embeddings,
         callback_on_step_end=lambda p, i, t, k: seen.append(int(t)) or k,
     )
-    assert torch.equal(watched, picture(pipe, PROMPT))
+    assert torch.equal(watched, generated(pipe, PROMPT))
     assert seen == [999, 759, 499, 259]
 
 
@@ -116,9 +116,9 @@ def test_a_saved_pipeline_opens_in_stock_diffusers(students, tmp_path):
     pipe = load(students("lcm", "sdxl"), device="cpu")
     pipe.save_pretrained(tmp_path)
     stock = DiffusionPipeline.from_pretrained(tmp_path)
-    expected = picture(pipe, PROMPT)
-    assert_same_picture(picture(stock, PROMPT, num_inference_steps=4, guidance_scale=2.0), expected)
-    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    expected = generated(pipe, PROMPT)
+    assert_same_image(generated(stock, PROMPT, num_inference_steps=4, guidance_scale=2.0), expected)
+    assert_same_image(generated(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 def test_load_runs_no_code_from_the_model(students, tmp_path):
@@ -129,7 +129,9 @@ def test_load_runs_no_code_from_the_model(students, tmp_path):
         "_class_name": ["pipeline", "Custom"]
     }
     (folder / "model_index.json").write_text(json.dumps(index))
-    assert torch.equal(picture(load(folder), PROMPT), picture(load(students("lcm", "sd")), PROMPT))
+    assert torch.equal(
+        generated(load(folder), PROMPT), generated(load(students("lcm", "sd")), PROMPT)
+    )
     (folder / "model_index.json").write_text(
         json.dumps(index | {"unet": ["custom", "UNet2DConditionModel"]})
     )
@@ -148,10 +150,10 @@ def test_a_lora_laid_out_like_the_published_ones(teachers, tmp_path):
     with pytest.raises(ToolkitError, match="does not name its base"):
         load(tmp_path)
     (tmp_path / "README.md").write_text(f"---\nbase_model: {teachers['sd']}\n---\n")
-    expected = picture(
+    expected = generated(
         stock_lora(teachers["sd"], tmp_path), PROMPT, num_inference_steps=4, guidance_scale=1
     )
-    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    assert_same_image(generated(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 @pytest.mark.parametrize(("lora", "base"), [("sd", "sdxl"), ("sdxl", "sd"), ("sd", "pixel")])
@@ -165,8 +167,8 @@ def test_a_model_laid_out_like_lcm_dreamshaper(students, tmp_path):
     parts["scheduler"] = LCMScheduler(steps_offset=1)
     published = LatentConsistencyModelPipeline(**parts, requires_safety_checker=False)
     published.save_pretrained(tmp_path)
-    expected = picture(published, PROMPT, guidance_scale=8.0)
-    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    expected = generated(published, PROMPT, guidance_scale=8.0)
+    assert_same_image(generated(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 def test_a_model_laid_out_like_sd_turbo_keeps_its_sampler(teachers, tmp_path):
@@ -175,10 +177,14 @@ def test_a_model_laid_out_like_sd_turbo_keeps_its_sampler(teachers, tmp_path):
         published.scheduler.config, timestep_spacing="trailing"
     )
     published.to(torch.float16).save_pretrained(tmp_path, variant="fp16")
-    expected = picture(published.to(torch.float32), PROMPT, num_inference_steps=4, guidance_scale=0)
-    assert_same_picture(picture(load(tmp_path, device="cpu"), PROMPT), expected)
+    expected = generated(
+        published.to(torch.float32), PROMPT, num_inference_steps=4, guidance_scale=0
+    )
+    assert_same_image(generated(load(tmp_path, device="cpu"), PROMPT), expected)
 
 
 def test_an_undistilled_model_keeps_its_many_steps(teachers):
     stock = DiffusionPipeline.from_pretrained(teachers["sd"])
-    assert_same_picture(picture(load(teachers["sd"], device="cpu"), PROMPT), picture(stock, PROMPT))
+    assert_same_image(
+        generated(load(teachers["sd"], device="cpu"), PROMPT), generated(stock, PROMPT)
+    )

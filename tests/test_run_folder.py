@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
-    assert_same_picture,
+    assert_same_image,
     assert_same_weights,
     export,
-    picture,
+    generated,
     python,
     snapshot,
 )
@@ -20,7 +20,7 @@ from support import (
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.export.card import with_edits
 from lcm_toolkit.files import read_json_lines
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
 
 
 def test_a_student_outlives_its_only_checkpoint(quick, tmp_path):
@@ -103,11 +103,11 @@ def test_any_other_file_that_the_user_changed_is_kept(quick, tmp_path):
 def test_a_finished_runs_lost_file_is_exported_again(quick, tmp_path, method, lost):
     run = train(method, **quick(tmp_path, max_steps=1))
     (run / "pipeline.py").write_text("# mine")
-    expected, log = picture(load(run), "a"), (run / "metrics.jsonl").read_text()
+    expected, log = generated(load(run), "a"), (run / "metrics.jsonl").read_text()
     for damage in (os.unlink, lambda file: os.truncate(file, 0)):
         damage(run / lost)
         train(method, **quick(run, max_steps=1))
-        assert torch.equal(picture(load(run), "a"), expected)
+        assert torch.equal(generated(load(run), "a"), expected)
     assert ((run / "pipeline.py").read_text(), (run / "metrics.jsonl").read_text()) == (
         "# mine",
         log,
@@ -151,7 +151,7 @@ def test_a_failed_export_is_a_sentence_and_leaves_nothing(students, tmp_path):
     assert len(lines) == 8 and all(x.startswith(f"error: Cannot write {tmp_path}") for x in lines)
     assert not snapshot(tmp_path) and ".partial" not in "".join(lines)
     again = export(student, tmp_path / "a", "diffusers")
-    assert_same_picture(picture(load(again), "a"), picture(load(student), "a"))
+    assert_same_image(generated(load(again), "a"), generated(load(student), "a"))
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, assert_same_picture, picture
+from support import ROOT, assert_same_image, export, generated
 
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import main
 from lcm_toolkit.files import read_json_lines
-from lcm_toolkit.methods.settings import training_settings
-from lcm_toolkit.models.source import LORA_FILE
-from lcm_toolkit.training.plan import Plan
+from lcm_toolkit.loaders.source import LORA_FILE
+from lcm_toolkit.methods import METHODS
 
 
 @pytest.fixture
@@ -33,7 +32,7 @@ def test_a_version_1_run_exports_and_its_student_loads(version_1, tmp_path):
     again = tmp_path / "again.safetensors"
     main(["export", str(version_1), "--format", "lora", "--output", str(again)])
     torch.testing.assert_close(load_file(again), load_file(version_1 / LORA_FILE), rtol=0, atol=0)
-    assert torch.equal(*(picture(load(model), "cat") for model in (version_1, again)))
+    assert torch.equal(*(generated(load(model), "cat") for model in (version_1, again)))
 
 
 def test_a_version_1_run_keeps_its_cards_notes_and_knows_its_prompts(version_1, prompts_file):
@@ -48,27 +47,42 @@ def test_a_version_1_run_keeps_its_cards_notes_and_knows_its_prompts(version_1, 
 
 def test_a_version_2_run_goes_on_and_its_student_loads(version_1, tmp_path):
     run = shutil.copytree(ROOT / "tests" / "stored" / "version-2", tmp_path / "two")
-    assert_same_picture(*(picture(load(model), "cat") for model in (run, version_1)))
+    assert_same_image(*(generated(load(model), "cat") for model in (run, version_1)))
     train("lcm-lora", config=run / "config.yaml", output=run, max_steps=3)
     third = read_json_lines(run / "metrics.jsonl")[2]
     assert (third["loss"], third["grad_norm"]) == pytest.approx((0.135973, 0.126864), rel=1e-3)
     assert not (run / "kept").exists()
 
 
-def test_an_auto_run_goes_on_without_the_settings_that_it_predates(tmp_path):
-    run = shutil.copytree(ROOT / "tests" / "stored" / "version-1-auto", tmp_path / "run")
-    record = json.loads((run / "run.json").read_text())
-    command = {name: record["settings"][name] for name in record["given"]}
-    train("auto", **command | {"output": run, "max_steps": 2})
-    second = read_json_lines(run / "metrics.jsonl")[1]
-    assert (second["loss"], second["grad_norm"]) == pytest.approx((0.147534, 0.117887), rel=1e-3)
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """What 0.1.0 made of a very small teacher: each method's losses, and a run of each kind.
+
+    The tensors of its `esc` run were cut to a few bits, before that release sampled and resumed it.
+    """
+    folder = tmp_path_factory.mktemp("released")
+    shutil.unpack_archive(ROOT / "tests" / "stored" / "version-1-runs.tar.xz", folder)
+    return folder, json.loads((folder / "expected.json").read_text())
 
 
-def test_an_auto_runs_config_keeps_its_recipe_and_a_short_one_takes_the_defaults(tmp_path):
-    (tmp_path / "short.yaml").write_text("teacher: bundled\nfinish_share: 0.7\n")
-    configs = (
-        ROOT / "tests" / "stored" / "version-1-auto" / "config.yaml",
-        tmp_path / "short.yaml",
-    )
-    found = (Plan(training_settings("auto", x, output=tmp_path / "run")).settings for x in configs)
-    assert [(x.solver, x.noise_discount) for x in found] == [("ddim", 0), ("heun", 0.25)]
+def assert_logged(row, expected):
+    assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_methods_seeded_losses_are_the_releases(released, tmp_path, monkeypatch, method):
+    monkeypatch.chdir(released[0])
+    expected = released[1]["losses"][method]
+    run = train(method, output=tmp_path, **expected["settings"])
+    for row, step in zip(read_json_lines(run / "metrics.jsonl"), expected["steps"], strict=True):
+        assert_logged(row, step)
+
+
+@pytest.mark.parametrize("method", ["lcm-lora", "lcm", "add", "auto", "meanflow", "esc"])
+def test_each_kind_of_released_run_opens_samples_the_same_and_resumes(released, tmp_path, method):
+    (folder, expected), run = released, released[0] / method
+    image = load_file(folder / f"{method}.safetensors")["image"]
+    for model in (run, export(run, tmp_path / "again", "diffusers")):
+        assert_same_image(generated(load(model), "cat"), image)
+    train(method, config=run / "config.yaml", output=run, max_steps=3)
+    assert_logged(read_json_lines(run / "metrics.jsonl")[2], expected["runs"][method]["third_step"])

@@ -8,10 +8,10 @@ import pytest
 import torch
 from diffusers import ControlNetModel, DiffusionPipeline
 from PIL import Image
-from support import PROMPTS, assert_same_picture, picture, stock_lora
+from support import PROMPTS, assert_same_image, generated, stock_lora
 
 from lcm_toolkit import ToolkitError, load, optimize, train
-from lcm_toolkit.models.denoiser import bake_guidance
+from lcm_toolkit.diffusion.guidance import bake_guidance
 
 PROMPT = "a red fox"
 START = Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 20).convert("RGB")
@@ -35,7 +35,7 @@ def test_image_to_image_is_that_of_diffusers_lcm_pipeline(students, steps, stren
     parts = DiffusionPipeline.from_pretrained(students("lcm", "sd")).components
     stock = diffusers.LatentConsistencyModelImg2ImgPipeline(**parts, requires_safety_checker=False)
     call = {"image": START, "strength": strength, "num_inference_steps": steps, "guidance_scale": 2}
-    assert_same_picture(picture(pipe, PROMPT, **call), picture(stock, PROMPT, **call))
+    assert_same_image(generated(pipe, PROMPT, **call), generated(stock, PROMPT, **call))
 
 
 @pytest.mark.parametrize("task", ["image-to-image", "inpainting"])
@@ -68,8 +68,8 @@ def test_so_it_does_under_every_students_sampler(quick, teachers, students, tmp_
     if "Euler" in kind:  # which stock diffusers reaches by dropping two of four steps
         stock = diffusers.AutoPipelineForImage2Image.from_pretrained(tmp_path)
         call = {"image": START, "strength": 0.5}
-        expected = picture(stock, PROMPT, num_inference_steps=4, guidance_scale=0, **call)
-        assert_same_picture(picture(pipe, PROMPT, num_inference_steps=2, **call), expected)
+        expected = generated(stock, PROMPT, num_inference_steps=4, guidance_scale=0, **call)
+        assert_same_image(generated(pipe, PROMPT, num_inference_steps=2, **call), expected)
 
 
 def controlnet_for(folder):
@@ -94,10 +94,10 @@ def test_a_full_student_under_a_controlnet_is_guided_once(
     call = {"image": START, "num_inference_steps": 2}
     call |= {} if task == "text-to-image" else {"control_image": START, "strength": 1.0}
     call |= {"mask_image": MASK} if task == "inpainting" else {}
-    expected = picture(baked, PROMPT, guidance_scale=1, **call)
+    expected = generated(baked, PROMPT, guidance_scale=1, **call)
     for ours in (pipe, optimize(pipe, compile=False)):
-        assert_same_picture(picture(ours, PROMPT, guidance_scale=4, **call), expected)
-    assert (picture(pipe, PROMPT, guidance_scale=1, **call) - expected).abs().max() > 2e-3
+        assert_same_image(generated(ours, PROMPT, guidance_scale=4, **call), expected)
+    assert (generated(pipe, PROMPT, guidance_scale=1, **call) - expected).abs().max() > 2e-3
 
 
 def test_a_controlnet_that_cannot_fit_says_so(students, teachers):
@@ -119,8 +119,8 @@ def test_from_pipe_keeps_the_student(students, teachers, family):
     ]
     for auto, task, parts, call in cases:
         other = getattr(diffusers, f"AutoPipelineFor{auto}").from_pipe(pipe, **parts)
-        expected = picture(load(student, task=task, **parts), PROMPT, image=START, **call)
-        assert_same_picture(picture(other, PROMPT, image=START, **call), expected)
+        expected = generated(load(student, task=task, **parts), PROMPT, image=START, **call)
+        assert_same_image(generated(other, PROMPT, image=START, **call), expected)
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
@@ -132,13 +132,13 @@ def test_a_style_joins_the_student_and_both_are_saved(students, teachers, tmp_pa
         one.load_lora_weights(style, adapter_name="style")
     stock.set_adapters(["lcm", "style"], [0.8, 1.0])
     few = {"num_inference_steps": 4, "guidance_scale": 1}
-    expected = picture(stock, PROMPT, **few)
+    expected = generated(stock, PROMPT, **few)
     optimize(pipe, compile=False).save_pretrained(tmp_path)
-    assert_same_picture(picture(pipe, PROMPT), expected)
+    assert_same_image(generated(pipe, PROMPT), expected)
     assert pipe.get_active_adapters() == ["student", "style"]
-    assert_same_picture(picture(load(tmp_path), PROMPT), expected)
-    assert_same_picture(
-        picture(DiffusionPipeline.from_pretrained(tmp_path), PROMPT, **few), expected
+    assert_same_image(generated(load(tmp_path), PROMPT), expected)
+    assert_same_image(
+        generated(DiffusionPipeline.from_pretrained(tmp_path), PROMPT, **few), expected
     )
 
 
@@ -146,16 +146,16 @@ def test_a_flow_map_with_a_lora_is_saved_with_its_code(students, tmp_path):
     pipe = load(students("meanflow", "sd"))
     pipe.load_lora_weights(students("lcm-lora", "sd"))
     pipe.save_pretrained(tmp_path)
-    assert_same_picture(picture(load(tmp_path), PROMPT), picture(pipe, PROMPT))
+    assert_same_image(generated(load(tmp_path), PROMPT), generated(pipe, PROMPT))
     assert "class FewStepPipeline(FewStepMixin" in (tmp_path / "pipeline.py").read_text()
 
 
 def test_only_text_that_is_used_must_be_finite(students):
     pipe = load(students("lcm-lora", "sdxl"))
-    expected = picture(pipe, PROMPT)
+    expected = generated(pipe, PROMPT)
     pipe.text_encoder.encoder.layers[-1].mlp.fc1.weight.fill_(torch.nan)
     for ours in (pipe, optimize(pipe, compile=False)):
-        assert_same_picture(picture(ours, PROMPT), expected)
+        assert_same_image(generated(ours, PROMPT), expected)
     pipe.text_encoder_2.text_projection.weight.fill_(torch.nan)
     for ours in (pipe, optimize(pipe, compile=False)):
         with pytest.raises(FloatingPointError, match="The text encoder"):
@@ -168,10 +168,10 @@ def test_clip_skip_is_a_text_encoder_without_its_last_layer(students, teachers, 
     pipe, shorter = load(model), load(model)
     del shorter.text_encoder.encoder.layers[-1]
     call = {"num_inference_steps": 2, "guidance_scale": 1}
-    expected = picture(shorter, PROMPT, **call)
+    expected = generated(shorter, PROMPT, **call)
     for ours in (pipe, optimize(pipe, compile=False)):
-        assert_same_picture(picture(ours, PROMPT, clip_skip=1, **call), expected)
-    assert (picture(pipe, PROMPT, **call) - expected).abs().max() > 2e-3
+        assert_same_image(generated(ours, PROMPT, clip_skip=1, **call), expected)
+    assert (generated(pipe, PROMPT, **call) - expected).abs().max() > 2e-3
 
 
 @pytest.mark.parametrize("kind", ["lora", "undistilled", "stock", "meanflow", "pixel", "classes"])
@@ -188,7 +188,7 @@ def test_each_thread_gets_its_own_picture(students, teachers, kind):
     def draw(number):
         text = prompts[number % len(prompts) :][:1] if prompts else []
         ours = pipes[number % len(pipes)]
-        return picture(ours, *text, seed=number, num_inference_steps=1 + number % 3)
+        return generated(ours, *text, seed=number, num_inference_steps=1 + number % 3)
 
     expected, interval = list(map(draw, range(8))), sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

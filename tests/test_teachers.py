@@ -9,22 +9,21 @@ from diffusers import AutoencoderKL, DiffusionPipeline, LCMScheduler
 from safetensors.torch import load_file, save_file
 from support import (
     REAL_ARCHITECTURES,
-    assert_same_picture,
+    assert_same_image,
     assert_same_to_rounding,
     assert_same_weights,
     build,
-    picture,
+    generated,
     seeded,
 )
 
 from benchmarks.random_models import random_pipeline
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import run
-from lcm_toolkit.diffusion.samplers import dpm_solver
-from lcm_toolkit.export.single_file import checkpoint_tensors
-from lcm_toolkit.models.families import family_of
-from lcm_toolkit.models.single_file import SD2_TELLTALE, SingleFile
-from lcm_toolkit.models.source import ModelSource
+from lcm_toolkit.families import family_of
+from lcm_toolkit.families.ldm_reader import SD2_TELLTALE, SingleFile
+from lcm_toolkit.families.ldm_writer import checkpoint_tensors
+from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.settings import TeacherSettings
 
@@ -69,12 +68,12 @@ def test_a_single_file_export_draws_the_students_picture(
     kind = type(DiffusionPipeline.from_pretrained(teachers[family]))
     stock = kind.from_single_file(str(file), config=str(teachers[family]), local_files_only=True)
     stock.scheduler = LCMScheduler.from_config(stock.scheduler.config)
-    found = picture(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
+    found = generated(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
     ours = load(student, device="cpu")
-    error = (found - picture(ours, PROMPT, **guidance)).abs().max()
+    error = (found - generated(ours, PROMPT, **guidance)).abs().max()
     assert error < 0.01  # fp16 weights
     if guidance:
-        assert (found - picture(ours, PROMPT, guidance_scale=2.0)).abs().max() > 5 * error
+        assert (found - generated(ours, PROMPT, guidance_scale=2.0)).abs().max() > 5 * error
 
 
 @pytest.mark.parametrize("family", ["sd", "sd-v", "sdxl"])
@@ -90,7 +89,7 @@ def test_a_single_file_teacher_gives_the_folders_student(quick, teachers, images
     second = train("lcm-lora", **quick(tmp_path / "file", data=images, **from_file))
     assert_same_to_rounding(first, second)
     torch.testing.assert_close(
-        *(picture(load(x), PROMPT) for x in (first, second)), rtol=0, atol=2e-3
+        *(generated(load(x), PROMPT) for x in (first, second)), rtol=0, atol=2e-3
     )
     assert (
         str(tmp_path)
@@ -126,7 +125,7 @@ def test_prediction_is_detected_and_can_be_overridden(
         teacher=tmp_path / "a.safetensors", teacher_config=teachers["sd"], **override
     )
     schedule = family_of(Teacher(settings)).schedule
-    assert (schedule.prediction_type, bool(schedule.alphas[-1] == 0)) == expected
+    assert (schedule.config["prediction_type"], schedule.grid(1)[0].alpha < 1e-9) == expected
     assert schedule.config["beta_end"] == 0.012
 
 
@@ -180,7 +179,7 @@ def test_a_replacement_vae(quick, teachers, images, tmp_path, as_file):
     replaced = train("lcm", **quick(tmp_path / "replaced", data=images, vae=vae))
     expected = train("lcm", **quick(tmp_path / "expected", data=images, teacher=tmp_path / "whole"))
     assert_same_weights(replaced, expected)
-    assert torch.equal(picture(load(replaced), PROMPT), picture(load(expected), PROMPT))
+    assert torch.equal(generated(load(replaced), PROMPT), generated(load(expected), PROMPT))
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
@@ -204,10 +203,10 @@ def test_the_teacher_draws_as_stock_does_with_a_style_and_a_negative_prompt(
     altered = {"style_lora": style, "style_weight": 0.6, "negative_prompt": "blurry"}
     method, encoder = build("lcm-lora", **quick(tmp_path / "run", family, **altered))
     teacher, noise = method.networks.teacher, torch.randn(1, 4, 8, 8, generator=seeded())
-    ours = teacher.solve(noise, encoder.condition([PROMPT]), guidance=3, steps=3)
+    ours = teacher.sample(noise[None], encoder.condition([PROMPT]), teacher.schedule.grid(3))
 
     stock = DiffusionPipeline.from_pretrained(
-        teachers[family], scheduler=dpm_solver(teacher.schedule)
+        teachers[family], scheduler=teacher.schedule.scheduler
     )
     stock.load_lora_weights(style, adapter_name="style")
     stock.set_adapters("style", 0.6)
@@ -226,13 +225,13 @@ def test_the_teacher_draws_as_stock_does_with_a_style_and_a_negative_prompt(
     stock.scheduler = LCMScheduler.from_config(stock.scheduler.config)
     stock.load_lora_weights(student, adapter_name="lcm")
     stock.set_adapters(["style", "lcm"], [0.6, 1.0])
-    expected = picture(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
+    expected = generated(stock, PROMPT, num_inference_steps=4, guidance_scale=1)
     torch.testing.assert_close(
-        picture(load(student, device="cpu"), PROMPT), expected, rtol=0, atol=1e-3
+        generated(load(student, device="cpu"), PROMPT), expected, rtol=0, atol=1e-3
     )
     run(["export", str(student), "--format", "diffusers", "--output", str(tmp_path / "merged")])
     torch.testing.assert_close(
-        picture(load(tmp_path / "merged", device="cpu"), PROMPT), expected, rtol=0, atol=1e-3
+        generated(load(tmp_path / "merged", device="cpu"), PROMPT), expected, rtol=0, atol=1e-3
     )
 
 
@@ -247,4 +246,4 @@ def test_sd2s_open_clip_layout_survives_from_single_file(tmp_path):
     loaded = type(folder).from_single_file(
         str(file), config=str(tmp_path / "folder"), local_files_only=True
     )
-    assert_same_picture(*(picture(x, PROMPT, num_inference_steps=2) for x in (loaded, folder)))
+    assert_same_image(*(generated(x, PROMPT, num_inference_steps=2) for x in (loaded, folder)))

@@ -32,9 +32,9 @@ from benchmarks import kills
 from lcm_toolkit import ToolkitError, train
 from lcm_toolkit.errors import Interrupted
 from lcm_toolkit.files import read_json_lines
-from lcm_toolkit.methods.lcm import LatentConsistency
+from lcm_toolkit.loaders.source import ModelSource
+from lcm_toolkit.methods.lcm import LcmLora
 from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.source import ModelSource
 from lcm_toolkit.training import checkpoints, loop
 from lcm_toolkit.training.stepper import Stepper
 
@@ -174,8 +174,8 @@ def test_half_precision_convolutions_as_products_give_the_same_gradients(
         return torch.cat([x.grad.flatten() for x in method.networks.trainable.values()])
 
     exact = gradients()
-    monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WEIGHTS", 0)
-    monkeypatch.setattr("lcm_toolkit.runtime.cpu_kernels.MIN_WORK", 0)
+    monkeypatch.setattr("lcm_toolkit.runtime.cpu.kernels.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("lcm_toolkit.runtime.cpu.kernels.MIN_WORK", 0)
     assert 0 < (gradients(mixed_precision=precision) - exact).norm() < 0.1 * exact.norm()
 
 
@@ -216,7 +216,7 @@ def test_a_time_limit_becomes_steps(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(Stepper, "step", one_second_step)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr("lcm_toolkit.training.run.seconds_per_pass", lambda *_: 0.01)
+    monkeypatch.setattr("lcm_toolkit.training.run.seconds_per_forward", lambda *_: 0.01)
     run = train("lcm-lora", **quick(tmp_path, max_steps=None, max_minutes=0.125))
     assert len(losses(run)) == 7
     assert "max_steps: 7\n" in (run / "config.yaml").read_text()
@@ -276,12 +276,12 @@ def poison(monkeypatch, role, steps):
     """Make the teacher or the student return NaN during these steps."""
     call, step, now = Denoiser.__call__, Stepper.step, {}
 
-    def tracked(self, number, rate):
-        now["victim"] = getattr(self.networks, role) if number in steps else None
-        return step(self, number, rate)
+    def tracked(self, progress):
+        now["victim"] = getattr(self.networks, role) if progress.step in steps else None
+        return step(self, progress)
 
-    def poisoned(self, noisy, *arguments):
-        return call(self, noisy * torch.nan if self is now.get("victim") else noisy, *arguments)
+    def poisoned(self, x, *arguments, **options):
+        return call(self, x * torch.nan if self is now.get("victim") else x, *arguments, **options)
 
     monkeypatch.setattr(Stepper, "step", tracked)
     monkeypatch.setattr(Denoiser, "__call__", poisoned)
@@ -308,16 +308,18 @@ def test_a_run_of_non_finite_steps_names_the_stage(quick, tmp_path, monkeypatch,
     assert bool(list(tmp_path.glob("checkpoints/*"))) == bool(first)
 
 
-def test_running_out_of_memory_shrinks_the_pass_and_not_the_batch(quick, tmp_path, monkeypatch):
+def test_running_out_of_memory_shrinks_the_micro_batch_and_not_the_batch(
+    quick, tmp_path, monkeypatch
+):
     roomy = train("lcm-lora", **quick(tmp_path / "roomy"))
-    loss = LatentConsistency.loss
+    loss = LcmLora.loss
 
-    def cramped(self, clean, *arguments):
-        if len(clean) > 1 or not self.networks.student.unet.is_gradient_checkpointing:
+    def cramped(self, batch):
+        if len(batch.clean) > 1 or not self.networks.student.network.is_gradient_checkpointing:
             raise torch.OutOfMemoryError
-        return loss(self, clean, *arguments)
+        return loss(self, batch)
 
-    monkeypatch.setattr(LatentConsistency, "loss", cramped)
+    monkeypatch.setattr(LcmLora, "loss", cramped)
     assert losses(train("lcm-lora", **quick(tmp_path / "tight"))) == pytest.approx(
         losses(roomy), rel=1e-4
     )

@@ -1,17 +1,15 @@
-"""Batches from the cache. Sample number n of a run is always the same picture."""
+"""Batches from the cache. Sample number n of a run is always the same image."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
-from lcm_toolkit.data.cache import Cache
-from lcm_toolkit.data.encoding import Sample, stack
-from lcm_toolkit.diffusion.randomness import Randomness, permutation, send
-from lcm_toolkit.models.families import Condition
+from lcm_toolkit.data.encoding import MEAN, STD, Encoder, Sample
+from lcm_toolkit.diffusion.randomness import SeededStream, permutation, send
+from lcm_toolkit.families import Condition
 
 type Numbers = tuple[int, ...]
 
@@ -20,15 +18,18 @@ class Batches:
     def __init__(
         self,
         samples: Sequence[Sample],
-        cache: Cache,
+        encoder: Encoder,
         seed: int,
         batch_size: int,
-        device: torch.device,
         class_run: int = 0,
     ) -> None:
         """With `class_run`, that many samples in a row are of one class."""
-        self.samples, self.cache, self.seed = samples, cache, seed
-        self.batch_size, self.device = batch_size, device
+        self.samples, self.cache, self.seed = samples, encoder.cache, seed
+        self.batch_size, self.device, self._collate = (
+            batch_size,
+            encoder.device,
+            encoder.family.collate,
+        )
         self._epoch = lru_cache(4)(self._by_class if class_run else self._order)
         self.class_run = class_run
         self._epoch_length = len(self._epoch(0))
@@ -63,7 +64,7 @@ class Batches:
         epoch, position = divmod(number, self._epoch_length)
         return self._epoch(epoch)[position]
 
-    def passes(self, numbers: Sequence[int], size: int) -> list[Numbers]:
+    def micro_batches(self, numbers: Sequence[int], size: int) -> list[Numbers]:
         """Split samples into groups of one shape and at most `size`."""
         shapes = defaultdict(list)
         for number in numbers:
@@ -77,16 +78,16 @@ class Batches:
     def prefetch(self, numbers: Numbers) -> None:
         self._ahead = {numbers: self._reader.submit(self._read, numbers)}
 
-    def get(self, numbers: Numbers, random: Randomness) -> tuple[Tensor, Condition]:
-        """Clean latents, drawn afresh from the VAE's posterior, and their conditions."""
+    def get(self, numbers: Numbers, random: SeededStream) -> tuple[Tensor, Condition]:
+        """Clean latents, sampled afresh from the VAE's posterior, and their conditions."""
         ahead = self._ahead.pop(numbers, None)
         stored = ahead.result() if ahead else self._read(numbers)
         condition = {name: send(value, self.device) for name, value in stored.items()}
-        mean, spread = condition.pop("mean"), condition.pop("spread")
-        return mean + spread * random.normal(mean.shape[1:]), condition
+        mean, std = condition.pop(MEAN), condition.pop(STD)
+        return mean + std * random.normal(mean.shape[1:]), condition
 
     def _read(self, numbers: Numbers) -> dict[str, Tensor]:
         samples = map(self._sample, numbers)
-        return stack(
+        return self._collate(
             [self.cache[s.latent] | (self.cache[s.text] if s.text else {}) for s in samples]
         )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.files import atomic
-from lcm_toolkit.models.weights import is_whole_safetensors
+from lcm_toolkit.loaders.weights import is_whole_safetensors
 
 FORMAT_VERSION = 1
 

@@ -1,29 +1,36 @@
 """Filling the cache: captions to embeddings, and images or prompts to latents."""
 
-import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from lcm_toolkit.data.cache import Cache, cache_key
 from lcm_toolkit.data.examples import Example
-from lcm_toolkit.data.images import READER_VERSION, UnreadableImage, levels_to_pixels, read_levels
-from lcm_toolkit.diffusion.randomness import Randomness, Stream, send
+from lcm_toolkit.data.images import (
+    READER_VERSION,
+    TimeIds,
+    UnreadableImage,
+    read_uint8,
+    uint8_to_pixels,
+)
+from lcm_toolkit.diffusion.randomness import SeededStream, Stream, send
 from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.families import Condition
+from lcm_toolkit.families.base import TIME_IDS, PromptEncoder, rows_of
 from lcm_toolkit.models.autoencoder import Autoencoder, vae_dtype
 from lcm_toolkit.models.clip import ClipModel, clip_identity
 from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.families import Condition, Framing
 from lcm_toolkit.settings import TrainSettings
 
 READER_THREADS = 16
+# The names of a latent's posterior in a cache entry.
+MEAN, STD = "mean", "spread"
 PIXELS_PER_CHUNK = 4 * 512**2
 # Images are read side by side, and the VAE takes as many at a time as suits it.
 PIXELS_PER_READING = 16 * 1024**2
@@ -64,10 +71,6 @@ def chunks(count: int, resolution: int) -> list[range]:
     return [range(count)[start : start + size] for start in range(0, count, size)]
 
 
-def stack(rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-
-
 class Encoder:
     """Loads the VAE and text encoders only if the cache lacks something; drop it to free them.
 
@@ -89,7 +92,7 @@ class Encoder:
         self.family, self.device = teacher.family, teacher.device
 
     @cached_property
-    def _text_encoder(self) -> Callable[[Sequence[str]], Condition]:
+    def _text_encoder(self) -> PromptEncoder:
         return self.family.prompt_encoder(self.device, self.teacher.dtype)
 
     @cached_property
@@ -104,15 +107,18 @@ class Encoder:
         return Autoencoder(self.family, self.device, self.teacher.dtype, without="decoder")
 
     def condition(self, prompts: Sequence[str]) -> Condition:
-        """The prompts' embeddings on the device, with the framing of an uncropped picture."""
-        framing = {"framing": torch.tensor(Framing.whole(self.resolution), dtype=torch.float32)}
-        rows = [framing | (self.cache[key] if key else {}) for key in self._embed(prompts)]
-        return {name: send(value, self.device) for name, value in stack(rows).items()}
+        """The prompts' embeddings on the device, with the time ids of an uncropped image."""
+        whole = {TIME_IDS: torch.tensor(TimeIds.whole(self.resolution), dtype=torch.float32)}
+        return self._sent(
+            [whole | (self.cache[key] if key else {}) for key in self._embed(prompts)]
+        )
 
-    def unconditional(self, negative_prompt: str = "") -> Condition:
-        text = self.condition([negative_prompt])
-        del text["framing"]
-        return text if negative_prompt else self.family.unconditional(text)
+    def negative(self, prompt: str) -> Condition:
+        """The single row of guidance's second branch."""
+        return self._sent([self.cache[key] if key else {} for key in self._embed([prompt], True)])
+
+    def _sent(self, rows: list[Condition]) -> Condition:
+        return {name: send(x, self.device) for name, x in self.family.collate(rows).items()}
 
     def encode_images(self, examples: Sequence[Example]) -> Encoded:
         vae = self.family.source.fingerprint(*self.family.image_components)
@@ -121,12 +127,13 @@ class Encoder:
         recipe += filter(None, [self.family.latent_shift])
         result, keys = Encoded(), {}
         for index, example in enumerate(examples):
-            assert example.image
+            content = None
             try:
-                content = hashlib.sha256(example.image.read_bytes()).hexdigest()
+                content = example.image_digest()
                 keys[index] = cache_key("image", recipe, content, example.original_size())
             except OSError as error:
                 result.skipped[str(example.image)] = str(error.strerror)
+            result.digests.append(example.digest(content))
         if any(key not in self.cache for key in keys.values()):
             for index, reason in self._encode({keys[i]: examples[i] for i in keys}, keys).items():
                 result.skipped[str(examples[index].image)] = reason
@@ -139,7 +146,7 @@ class Encoder:
         size = (self.resolution, self.bucket_step)
         with ThreadPoolExecutor(READER_THREADS) as pool:
             reads = {
-                key: pool.submit(read_levels, x.image, *size)
+                key: pool.submit(read_uint8, x.image, *size)
                 for key, x in examples.items()
                 if x.image
             }
@@ -150,26 +157,27 @@ class Encoder:
         }
         shapes = defaultdict(list)
         for key in (key for key in reads if key not in faults):
-            pixels, framing = reads[key].result()
-            original = examples[key].original_size() or framing[:2]
-            shapes[pixels.shape].append((key, pixels, (*original, *framing[2:])))
+            pixels, time_ids = reads[key].result()
+            original = examples[key].original_size() or time_ids[:2]
+            shapes[pixels.shape].append((key, pixels, (*original, *time_ids[2:])))
         for alike in shapes.values():
-            names, images, framings = zip(*alike, strict=True)
+            names, images, ids = zip(*alike, strict=True)
             if any(key not in self.cache for key in names):
-                pixels = levels_to_pixels(torch.stack(images).to(self.device))
-                mean, spread = self._autoencoder.encode(pixels)
-                frames = torch.tensor(framings, dtype=torch.float32)
-                self._store(list(names), {"mean": mean, "spread": spread, "framing": frames}, "VAE")
+                pixels = uint8_to_pixels(torch.stack(images).to(self.device))
+                mean, std = (x.cpu() for x in self._autoencoder.encode(pixels))
+                latents = {MEAN: mean, STD: std, TIME_IDS: torch.tensor(ids, dtype=torch.float32)}
+                self._store(names, rows_of(latents), "VAE")
         return {index: faults[key] for index, key in keys.items() if key in faults}
 
-    def draw_images(
-        self, prompts: Sequence[str], numbers: range, settings: TrainSettings
+    def generate_images(
+        self, examples: Sequence[Example], numbers: range, settings: TrainSettings
     ) -> Encoded:
-        seed, guidance, steps = settings.seed, settings.usual_guidance, settings.draw_steps
+        seed, guidance, steps = settings.seed, self.teacher.guidance.scale, settings.draw_steps
+        prompts = [example.text() for example in examples]
         recipe = [
-            self.family.source.fingerprint("unet", *self.family.text_components),
+            self.family.source.fingerprint(self.family.component, *self.family.text_components),
             self.family.noise_config(),
-            self.family.source.index.get("force_zeros_for_empty_prompt"),
+            self.family.prompt_options(),
             settings.negative_prompt,
             *(str(self.teacher.dtype), self.resolution, seed, guidance, steps),
         ]
@@ -177,24 +185,28 @@ class Encoder:
         keys = [cache_key("drawn", shared, *pair) for pair in zip(prompts, numbers, strict=True)]
         if any(key not in self.cache for key in keys):
             condition = self.condition(prompts)
-            random = Randomness(seed, Stream.DRAWING, numbers, self.device)
+            random = SeededStream(seed, Stream.GENERATION, numbers, self.device)
             noise = random.normal(self.family.latent_shape(self.resolution))
-            mean = self.teacher.solve(noise, condition, guidance, steps)
-            spread = torch.zeros_like(mean[:, :1, :1, :1])
-            latents = {"mean": mean, "spread": spread, "framing": condition["framing"]}
-            self._store(keys, latents, "teacher")
-        return self._with_text(Encoded(repeats=[1] * len(keys)), keys, prompts)
+            mean = self.teacher.sample(noise[None], condition, self.teacher.schedule.grid(steps))
+            latents = {
+                MEAN: mean,
+                STD: torch.zeros_like(mean[:, :1, :1, :1]),
+                TIME_IDS: condition[TIME_IDS],
+            }
+            self._store(keys, rows_of(latents), "teacher")
+        result = Encoded(
+            repeats=[1] * len(keys), digests=[example.digest() for example in examples]
+        )
+        return self._with_text(result, keys, prompts)
 
     def _with_text(self, result: Encoded, latents: list[str], captions: Sequence[str]) -> Encoded:
-        shapes = (self.cache.shape_of(key, "mean")[-2:] for key in latents)
+        shapes = (self.cache.shape_of(key, MEAN)[-2:] for key in latents)
         result.samples = list(map(Sample, latents, self._embed(captions), shapes, strict=True))
         if captions and self.family.reads_text:
-            tokenizer = self.family.tokenizers[0]
-            tokens = tokenizer(list(captions), verbose=False).input_ids
-            result.cut_captions = sum(len(ids) > tokenizer.model_max_length for ids in tokens)
+            result.cut_captions = self.family.count_truncated(captions)
         return result
 
-    def _embed(self, prompts: Sequence[str]) -> Sequence[str | None]:
+    def _embed(self, prompts: Sequence[str], negative: bool = False) -> Sequence[str | None]:
         if not self.family.takes_prompts:
             return [None] * len(prompts)
         recipe = [
@@ -202,21 +214,26 @@ class Encoder:
             self.family.name,
             str(self.teacher.dtype),
             self._clip_identity,
+            *(["negative", self.family.prompt_options()] if negative else []),
         ]
         keys = {prompt: cache_key("text", recipe, prompt) for prompt in prompts}
         if any(key not in self.cache for key in keys.values()):
-            texts = self._text_encoder(list(keys))
-            texts |= {"clip": self._clip.embed_text(list(keys))} if self.clip_model else {}
-            self._store(list(keys.values()), texts, "text encoder")
+            rows = self._text_encoder(list(keys), negative)
+            if self.clip_model:
+                rows = [
+                    x | {"clip": y}
+                    for x, y in zip(rows, self._clip.embed_text(list(keys)), strict=True)
+                ]
+            self._store(list(keys.values()), rows, "text encoder")
         return [keys[prompt] for prompt in prompts]
 
-    def _store(self, keys: list[str], batch: dict[str, Tensor], stage: str) -> None:
-        batch = {name: value.cpu() for name, value in batch.items()}
-        if not all(value.isfinite().all() for value in batch.values()):
+    def _store(self, keys: Sequence[str], rows: list[Condition], stage: str) -> None:
+        rows = [{name: value.cpu() for name, value in row.items()} for row in rows]
+        if not all(value.isfinite().all() for row in rows for value in row.values()):
             raise ToolkitError(
                 f"The {stage} gave non-finite values; its weights are damaged, or it needs "
                 "--mixed-precision bf16 or no."
             )
-        for row, key in enumerate(keys):
+        for key, row in zip(keys, rows, strict=True):
             if key not in self.cache:
-                self.cache[key] = {name: value[row] for name, value in batch.items()}
+                self.cache[key] = row

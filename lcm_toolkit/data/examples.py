@@ -17,7 +17,7 @@ CAPTION_COLUMNS = ("text", "caption", "prompt")
 
 
 class Example(NamedTuple):
-    """An image to encode or, with no image, a prompt for the teacher to draw."""
+    """An image to encode or, with no image, a prompt for the teacher."""
 
     name: str
     image: Readable | None
@@ -39,10 +39,13 @@ class Example(NamedTuple):
         except ValueError, KeyError, TypeError, RecursionError:
             return None
 
-    def digest(self) -> bytes:
+    def image_digest(self) -> str | None:
+        return hashlib.sha256(self.image.read_bytes()).hexdigest() if self.image else None
+
+    def digest(self, image_digest: str | None = None) -> bytes:
         """Of what it teaches, however its files are stored."""
         try:
-            image = self.image and hashlib.sha256(self.image.read_bytes()).hexdigest()
+            image = image_digest or self.image_digest()
             content = [image, self.text(), self.original_size(), self.repeats]
         except OSError, ToolkitError:  # skipped, or refused when the run reaches it
             content = []

@@ -2,6 +2,7 @@
 
 import io
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +11,26 @@ from torch import Tensor
 
 from lcm_toolkit.errors import first_line
 from lcm_toolkit.files import Readable
-from lcm_toolkit.models.families import Framing
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 2
 # Part of the cache's keys: raise it whenever `read_image` would give other pixels.
 READER_VERSION = 1
+
+
+class TimeIds(NamedTuple):
+    """How a training image was cut from its original, in SDXL's order."""
+
+    original_height: int
+    original_width: int
+    crop_top: int
+    crop_left: int
+    height: int
+    width: int
+
+    @classmethod
+    def whole(cls, resolution: int) -> TimeIds:
+        return cls(resolution, resolution, 0, 0, resolution, resolution)
 
 
 class UnreadableImage(Exception):
@@ -32,13 +47,13 @@ def bucket(width: int, height: int, resolution: int, step: int) -> tuple[int, in
     return (long, short) if width > height else (short, long)
 
 
-def read_image(file: Readable, resolution: int, bucket_step: int = 0) -> tuple[Tensor, Framing]:
+def read_image(file: Readable, resolution: int, bucket_step: int = 0) -> tuple[Tensor, TimeIds]:
     """Return the centre crop as pixels in [-1, 1], and where it came from."""
-    levels, framing = read_levels(file, resolution, bucket_step)
-    return levels_to_pixels(levels), framing
+    uint8, time_ids = read_uint8(file, resolution, bucket_step)
+    return uint8_to_pixels(uint8), time_ids
 
 
-def read_levels(file: Readable, resolution: int, bucket_step: int) -> tuple[Tensor, Framing]:
+def read_uint8(file: Readable, resolution: int, bucket_step: int) -> tuple[Tensor, TimeIds]:
     """The same as bytes, which are quicker to move to a GPU."""
     try:
         with Image.open(io.BytesIO(file.read_bytes())) as stored:
@@ -55,7 +70,7 @@ def read_levels(file: Readable, resolution: int, bucket_step: int) -> tuple[Tens
     scale = max(width / image.width, height / image.height)
     top, left = round((image.height * scale - height) / 2), round((image.width * scale - width) / 2)
     crop = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
-    return torch.from_numpy(np.array(crop)), Framing(
+    return torch.from_numpy(np.array(crop)), TimeIds(
         image.height, image.width, top, left, height, width
     )
 
@@ -68,14 +83,14 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def levels_to_pixels(levels: Tensor) -> Tensor:
-    return levels.movedim(-1, -3) / 127.5 - 1
+def uint8_to_pixels(uint8: Tensor) -> Tensor:
+    return uint8.movedim(-1, -3) / 127.5 - 1
 
 
 def to_pixels(image: Image.Image) -> Tensor:
-    return levels_to_pixels(torch.from_numpy(np.array(image)))
+    return uint8_to_pixels(torch.from_numpy(np.array(image)))
 
 
 def to_images(pixels: Tensor) -> list[Image.Image]:
-    levels = ((pixels.float() + 1) * 127.5).round().clamp(0, 255).byte().cpu()
-    return [Image.fromarray(one.expand(3, -1, -1).permute(1, 2, 0).numpy()) for one in levels]
+    uint8 = ((pixels.float() + 1) * 127.5).round().clamp(0, 255).byte().cpu()
+    return [Image.fromarray(one.expand(3, -1, -1).permute(1, 2, 0).numpy()) for one in uint8]

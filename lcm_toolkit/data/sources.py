@@ -10,8 +10,8 @@ from lcm_toolkit.data.captions import METADATA_FILES, is_system_file, pair_up
 from lcm_toolkit.data.examples import Dataset, Example, clean_caption, numbered_lines
 from lcm_toolkit.data.shards import SHARD_SUFFIXES, read_shards
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.models.repository import Repository
-from lcm_toolkit.models.source import BUNDLED_FOLDER, HUB_ID, ModelSource
+from lcm_toolkit.loaders.repository import Repository
+from lcm_toolkit.loaders.source import BUNDLED_FOLDER, HUB_ID, ModelSource
 
 GENERAL_PROMPTS = Path(__file__).with_name("prompts.txt")
 BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")

@@ -27,8 +27,11 @@ def whole_huber(prediction: Tensor, target: Tensor) -> Tensor:
     return (size * squared_error(prediction, target) + width**2).sqrt() - width
 
 
+DISTANCES = {"l2": squared_error, "l1": absolute_error, "huber": whole_huber}
+
+
 def grouped_mmd(prediction: Tensor, target: Tensor, width: Tensor, group_size: int) -> Tensor:
-    """Each row's share of the squared MMD within its group of consecutive rows.
+    """Each row's term of the squared MMD within its group of consecutive rows.
 
     The kernel is Laplace's, of each row's `width` per element. A last group may be short.
     """

@@ -18,7 +18,7 @@ class Stream(IntEnum):
 
     TRAINING = 0
     ORDER = 1
-    DRAWING = 2
+    GENERATION = 2
     VALIDATION = 3
     EVALUATION = 4
 
@@ -40,24 +40,27 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class Draws(ABC):
-    """Every draw returns one row per sample of a batch."""
+class RandomStream(ABC):
+    """Every call returns (batch, ...), with one row per sample."""
+
+    # The recipes that it has followed, if it keeps them.
+    history: list[Recipe]
 
     @abstractmethod
-    def draw(self, recipe: Recipe) -> Tensor: ...
+    def sample(self, recipe: Recipe) -> Tensor: ...
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         size = tuple(shape)
-        return self.draw(lambda generator: generator.standard_normal(size, np.float32))
+        return self.sample(lambda generator: generator.standard_normal(size, np.float32))
 
     def uniform(self, low: float, high: float, count: int | None = None) -> Tensor:
-        return self.draw(lambda generator: np.float32(generator.uniform(low, high, count)))
+        return self.sample(lambda generator: np.float32(generator.uniform(low, high, count)))
 
     def integers(self, count: int) -> Tensor:
-        return self.draw(lambda generator: generator.integers(count))
+        return self.sample(lambda generator: generator.integers(count))
 
 
-class Randomness(Draws):
+class SeededStream(RandomStream):
     """One generator per sample."""
 
     def __init__(
@@ -67,17 +70,17 @@ class Randomness(Draws):
         self.device = device
         self.history: list[Recipe] = []
 
-    def draw(self, recipe: Recipe) -> Tensor:
+    def sample(self, recipe: Recipe) -> Tensor:
         self.history.append(recipe)
         rows = np.stack([recipe(generator) for generator in self.generators])
         return send(torch.from_numpy(rows), self.device)
 
 
-class Predrawn(Draws):
-    """Hands out tensors that were drawn beforehand, in order."""
+class RecordedStream(RandomStream):
+    """Hands out tensors that were sampled beforehand, in order."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = iter(tensors)
 
-    def draw(self, recipe: Recipe) -> Tensor:
+    def sample(self, recipe: Recipe) -> Tensor:
         return next(self._tensors)

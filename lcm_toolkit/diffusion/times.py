@@ -6,38 +6,37 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from lcm_toolkit.pipelines.scheduling_flow_map import FlowMapScheduler, Path
+from lcm_toolkit.diffusion.schedule import NoiseSchedule
+from lcm_toolkit.pipelines.scheduling_flow_map import NoisePath
 
 KARRAS_POWER = 7
 TINY = 1e-12
 
 
-def noise_ratio(path: Path, t: Tensor) -> Tensor:
-    signal, noise = path.coefficients(t)
-    return noise / signal
+def noise_ratio(path: NoisePath, t: Tensor) -> Tensor:
+    alpha, sigma = path.coefficients(t)
+    return sigma / alpha
 
 
-def time_of_ratio(path: Path, ratio: Tensor) -> Tensor:
+def time_of_ratio(path: NoisePath, ratio: Tensor) -> Tensor:
     return path.time_of(torch.ones_like(ratio), ratio)
 
 
 class TimeRange:
-    """The times that a network is trained on."""
+    """The times that a network is trained on, from `first`, the least noisy, to `last`."""
 
-    def __init__(self, flow: FlowMapScheduler) -> None:
-        self.path, self.first, self.last = flow.path, flow.config.first, flow.config.last
-        limits = torch.tensor([self.first, self.last], dtype=torch.float64)
-        self.ratios: list[float] = (
-            noise_ratio(self.path, limits).abs().clamp(TINY, 1 / TINY).tolist()
-        )
+    def __init__(self, schedule: NoiseSchedule) -> None:
+        self.path, ends = schedule.path, schedule.levels[[0, -1]]
+        self.first, self.last = ends.tolist()
+        self.positions: list[float] = self.path.position(ends).tolist()
+        self.ratios: list[float] = noise_ratio(self.path, ends).abs().clamp(TINY, 1 / TINY).tolist()
 
-    def log_normal(self, uniform: Tensor, mean: float, deviation: float) -> Tensor:
+    def log_normal(self, uniform: Tensor, mean: float, std: float) -> Tensor:
         """Of noise over signal, within the range. On the linear path this is logit-normal."""
-        low, high = (NormalDist(mean, deviation).cdf(math.log(ratio)) for ratio in self.ratios)
+        low, high = (NormalDist(mean, std).cdf(math.log(ratio)) for ratio in self.ratios)
         normal = torch.special.ndtri((low + uniform * (high - low)).clamp(TINY, 1 - TINY))
-        return time_of_ratio(self.path, (mean + deviation * normal).exp()).clamp(
-            self.first, self.last
-        )
+        t = time_of_ratio(self.path, (mean + std * normal).exp())
+        return t.clamp(self.first, self.last)
 
     def karras_time(self, level: Tensor) -> Tensor:
         """Even levels from 0 to 1 give EDM's grid (arXiv 2206.00364), dense near the data."""
@@ -58,6 +57,6 @@ def grid_size(curriculum: str, sizes: list[int], progress: float) -> int:
     return math.ceil(math.sqrt(progress * (last**2 - first**2) + first**2))
 
 
-def gradual_share(progress: float, length: float) -> float:
-    """ESC's share of jumps that end at data: all at first, and none after `length` of the run."""
+def end_at_data_probability(progress: float, length: float) -> float:
+    """ESC's gradual end time: 1 at first, and 0 after `length` of the run."""
     return 2 / math.pi * math.acos(min(1.0, progress / length))

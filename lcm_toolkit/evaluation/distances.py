@@ -40,7 +40,7 @@ def kernel_distance(first: Tensor, second: Tensor) -> float:
     return within(first) + within(second) - 2 * total(first, second) / (len(first) * len(second))
 
 
-def share_inside(points: Tensor, manifold: Tensor) -> float:
+def fraction_inside(points: Tensor, manifold: Tensor) -> float:
     """The share of `points` within some `manifold` point's third-neighbour radius.
 
     Samples inside the reference give precision, and the reverse gives recall (arXiv 1904.06991).

@@ -16,36 +16,34 @@ from lcm_toolkit.data.images import UnreadableImage, read_image, to_pixels
 from lcm_toolkit.data.sources import default_prompts, read_dataset, read_prompts
 from lcm_toolkit.diffusion.randomness import permutation
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.evaluation.card_scores import update_card
-from lcm_toolkit.evaluation.contenders import (
-    Contender,
+from lcm_toolkit.evaluation.baselines import (
+    Baseline,
     Trial,
-    student_contenders,
-    teacher_contenders,
+    student_baselines,
+    teacher_baselines,
 )
-from lcm_toolkit.evaluation.judges import Dino, Features, Judge, load_judges
+from lcm_toolkit.evaluation.card_scores import update_card
+from lcm_toolkit.evaluation.metrics import Dino, Features, Metric, load_metrics
 from lcm_toolkit.evaluation.report import METRICS_FILE, REPORT_FILE, write_report
 from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
+from lcm_toolkit.families import Family, family_of
 from lcm_toolkit.files import read_json, read_json_lines, visible_entries
 from lcm_toolkit.inference.loading import Located, locate
-from lcm_toolkit.inference.manifest import run_settings
-from lcm_toolkit.models.families import Family, Flow, family_of
-from lcm_toolkit.models.marks import relocated
+from lcm_toolkit.loaders.marks import relocated
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import default_device, device_name
-from lcm_toolkit.settings import EvaluateSettings
+from lcm_toolkit.settings import EvaluateSettings, recorded_settings
 
-# Part of the cache's keys: raise it whenever a judge would give other features.
+# Part of the cache's keys: raise it whenever a metric would give other features.
 FEATURES_VERSION = 1
-USUAL_GUIDANCE = 7.5
-# What each judge saw in one set of pictures.
-type Evidence = dict[Judge, Features]
+# What each metric saw in one set of images.
+type Evidence = dict[Metric, Features]
 type Batch = tuple[torch.Tensor, Sequence[str]]
 
 
 def evaluate(model: str | Path, **settings: Any) -> Comparison:
-    """Score a student at 1, 2 and 4 steps, write the report, and return its figures.
+    """Score a student at 1, 2 and 4 steps, write the report, and return its scores.
 
     The keywords are the flags of `lcm-toolkit evaluate`, with underscores.
     """
@@ -88,7 +86,7 @@ def publish(comparison: Comparison, folder: Path, student_folder: Path) -> None:
     print(comparison.as_markdown())
     if update_card(student_folder / "README.md", comparison):
         say(f"Updated the scores in {student_folder / 'README.md'}.")
-    say(f"Pictures: {folder / SHEET_FILE}\nReport:   {report}")
+    say(f"Images: {folder / SHEET_FILE}\nReport:   {report}")
 
 
 class Evaluation:
@@ -98,7 +96,7 @@ class Evaluation:
             settings.model, settings.teacher_parts(settings.teacher), needs_teacher=True
         )
         family, teacher = self.student.family, self.student.teacher
-        if teacher is None and not isinstance(family, Flow):
+        if teacher is None and not family.needs_flow_map_scheduler:
             raise ToolkitError(f"{settings.model} does not name its teacher; give --teacher.")
         self.teacher = teacher and family_of(Teacher(teacher))
         if self.teacher and (
@@ -115,7 +113,7 @@ class Evaluation:
         self.real = read_dataset(self.real_source, reads_text=False) if self.real_source else None
 
         trained = self.student.manifest.get("sampling", {})
-        guidance = settings.guidance or trained.get("guidance_scale", USUAL_GUIDANCE)
+        guidance = settings.guidance or trained.get("guidance_scale", family.guidance_scale)
         self.guidance = guidance if family.takes_prompts else 1.0
         resolution = trained.get("resolution", (self.teacher or family).native_resolution)
         negative_prompt = teacher.negative_prompt if teacher else ""
@@ -125,7 +123,7 @@ class Evaluation:
         self.cache = Cache(settings.cache_dir)
         self.trained_on_dino = self.student.manifest.get("method") == "add"
         adds_resnet = self.trained_on_dino and "metrics" not in settings.model_fields_set
-        self.judges, self.missing = load_judges(
+        self.metrics, self.missing = load_metrics(
             settings.metrics + ["resnet"] * adds_resnet,
             settings.clip_model,
             family.reads_text,
@@ -133,21 +131,23 @@ class Evaluation:
         )
 
     def _training_data(self) -> str:
-        if not (stored := run_settings(self.student.family.source.folder)):
+        if not (stored := recorded_settings(self.student.family.source.folder)):
             raise ToolkitError(
                 f"{self.settings.model} has no teacher to compare with; give --real."
             )
         return relocated(stored["data"], stored["output"], self.student.family.source.folder)
 
     def _prompts(self) -> list[str]:
-        """Few enough for each to be drawn at least twice, which diversity needs."""
+        """Few enough for each to come up at least twice, which diversity needs."""
         family = self.teacher or self.student.family
         if not family.takes_prompts:
             return [""]
         given = self.settings.prompts or family.classes or default_prompts(family.source)
         prompts = given if isinstance(given, list) else read_prompts(given)
         if family.classes:
-            family.prompt_encoder(self.device, torch.float32)(prompts)  # refuses unknown classes
+            family.prompt_encoder(self.device, torch.float32)(
+                prompts, False
+            )  # refuses unknown classes
         count = self.settings.samples // 2
         if len(prompts) <= count:
             return prompts
@@ -155,11 +155,11 @@ class Evaluation:
 
     def run(self) -> Comparison:
         real = self._extract(self._real_batches(self.real), "Real images") if self.real else None
-        scheduler, students = self._draw_student(self.student, "Student", "student")
+        scheduler, students = self._sample_student(self.student, "Student", "student")
         for name, other in self.others.items():
-            students += self._draw_student(other, Path(name).name, "other")[1]
+            students += self._sample_student(other, Path(name).name, "other")[1]
         reference, teachers = (
-            self._draw_teacher(self.teacher, scheduler) if self.teacher else ({}, [])
+            self._sample_teacher(self.teacher, scheduler) if self.teacher else ({}, [])
         )
         for row, features in teachers + students:
             row.scores = self._score(features, real or reference)
@@ -169,62 +169,62 @@ class Evaluation:
             noise_floor = self._score(teachers[0][1], reference)
         return Comparison(
             rows,
-            prompts=[self.trial.prompt(i) for i in range(len(rows[0].pictures))],
+            prompts=[self.trial.prompt(i) for i in range(len(rows[0].images))],
             samples=self.trial.samples,
             reference="real images" if real else "other samples of the teacher",
-            timing=f"one image from prompt to picture, on {device_name(self.device)}",
+            timing=f"one image from prompt to image, on {device_name(self.device)}",
             guidance_scale=(self.guidance if family.has_guidance_input else 1.0)
             if family.reads_text
             else None,
             noise_floor=noise_floor,
             missing=self.missing,
             student_id=_student_id(self.settings.model, self.settings.output),
-            trained_on_dino=self.trained_on_dino and any(isinstance(x, Dino) for x in self.judges),
+            trained_on_dino=self.trained_on_dino and any(isinstance(x, Dino) for x in self.metrics),
         )
 
-    def _draw_student(
+    def _sample_student(
         self, student: Located, name: str, role: Role
     ) -> tuple[Any, list[tuple[Row, Evidence]]]:
         guidance = self.guidance if role == "student" else None
-        contenders = student_contenders(student, name, role, guidance, self.device)
-        results = [(c.row, self._extract(self._batches(c), c.row.label)) for c in contenders]
-        self._show_and_time(contenders)
-        return contenders[0].scheduler, results
+        baselines = student_baselines(student, name, role, guidance, self.device)
+        results = [(c.row, self._extract(self._batches(c), c.row.label)) for c in baselines]
+        self._show_and_time(baselines)
+        return baselines[0].scheduler, results
 
-    def _draw_teacher(
+    def _sample_teacher(
         self, teacher: Family, scheduler: Any
     ) -> tuple[Evidence, list[tuple[Row, Evidence]]]:
         gc.collect()  # the students' pipelines make room
-        contenders = teacher_contenders(
+        baselines = teacher_baselines(
             teacher, scheduler, self.guidance, self.settings.teacher_steps, self.device
         )
-        reference = self._cached(teacher, contenders[0], as_reference=True)
-        results = [(c.row, self._cached(teacher, c, as_reference=False)) for c in contenders]
-        self._show_and_time(contenders)
+        reference = self._cached(teacher, baselines[0], as_reference=True)
+        results = [(c.row, self._cached(teacher, c, as_reference=False)) for c in baselines]
+        self._show_and_time(baselines)
         return reference, results
 
-    def _show_and_time(self, contenders: list[Contender]) -> None:
-        for contender in contenders:
-            contender.show_and_time(self.trial, min(COLUMNS, self.trial.samples))
+    def _show_and_time(self, baselines: list[Baseline]) -> None:
+        for baseline in baselines:
+            baseline.show_and_time(self.trial, min(COLUMNS, self.trial.samples))
 
-    def _cached(self, teacher: Family, contender: Contender, as_reference: bool) -> Evidence:
+    def _cached(self, teacher: Family, baseline: Baseline, as_reference: bool) -> Evidence:
         weights = teacher.source.fingerprint(
-            "unet", *teacher.image_components, *teacher.text_components
+            teacher.component, *teacher.image_components, *teacher.text_components
         )
-        recipe = [FEATURES_VERSION, weights, contender.recipe(), vars(self.trial), as_reference]
-        keys = {judge: cache_key("features", recipe, judge.weights) for judge in self.judges}
+        recipe = [FEATURES_VERSION, weights, baseline.recipe(), vars(self.trial), as_reference]
+        keys = {metric: cache_key("features", recipe, metric.weights) for metric in self.metrics}
         if any(key not in self.cache for key in keys.values()):
-            label = "Reference" if as_reference else contender.row.label
-            for judge, features in self._extract(
-                self._batches(contender, as_reference), label
+            label = "Reference" if as_reference else baseline.row.label
+            for metric, features in self._extract(
+                self._batches(baseline, as_reference), label
             ).items():
-                self.cache[keys[judge]] = features
-        return {judge: self.cache[key] for judge, key in keys.items()}
+                self.cache[keys[metric]] = features
+        return {metric: self.cache[key] for metric, key in keys.items()}
 
-    def _batches(self, contender: Contender, as_reference: bool = False) -> Iterator[Batch]:
+    def _batches(self, baseline: Baseline, as_reference: bool = False) -> Iterator[Batch]:
         for numbers in self.trial.batches():
-            pictures: list[Image.Image] = contender.draw(self.trial, numbers, as_reference)
-            pixels = torch.stack([to_pixels(picture.convert("RGB")) for picture in pictures])
+            images: list[Image.Image] = baseline.generate(self.trial, numbers, as_reference)
+            pixels = torch.stack([to_pixels(image.convert("RGB")) for image in images])
             yield pixels, [self.trial.prompt(number) for number in numbers]
 
     def _real_batches(self, dataset: Dataset) -> Iterator[Batch]:
@@ -248,21 +248,23 @@ class Evaluation:
 
     @torch.no_grad()
     def _extract(self, batches: Iterator[Batch], label: str) -> Evidence:
-        """Pictures pass through one batch at a time; only their features are kept."""
-        parts: dict[Judge, list[Features]] = {judge: [] for judge in self.judges}
+        """Images pass through one batch at a time; only their features are kept."""
+        parts: dict[Metric, list[Features]] = {metric: [] for metric in self.metrics}
         with progress(label, self.trial.samples, unit="image", leave=False) as bar:
             for pixels, prompts in batches:
-                pictures = pixels.to(self.device) / 2 + 0.5
-                for judge, found in parts.items():
-                    features = judge.features(pictures, prompts)
+                images = pixels.to(self.device) / 2 + 0.5
+                for metric, found in parts.items():
+                    features = metric.features(images, prompts)
                     found.append({name: x.to("cpu", copy=True) for name, x in features.items()})
                 bar.update(len(pixels))
         return {
-            judge: {name: torch.cat([part[name] for part in found]) for name in found[0]}
-            for judge, found in parts.items()
+            metric: {name: torch.cat([part[name] for part in found]) for name in found[0]}
+            for metric, found in parts.items()
         }
 
     def _score(self, samples: Evidence, reference: Evidence) -> dict[str, float]:
         period = len(self.trial.prompts)
-        scores = (judge.scores(samples[judge], reference[judge], period) for judge in self.judges)
+        scores = (
+            metric.scores(samples[metric], reference[metric], period) for metric in self.metrics
+        )
         return {name: value for some in scores for name, value in some.items()}

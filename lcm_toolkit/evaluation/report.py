@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 from PIL import Image
+lazy from matplotlib.figure import Figure
 
 from lcm_toolkit.evaluation.results import METRICS, Comparison
 from lcm_toolkit.files import write_text, write_versioned_json
@@ -39,7 +39,7 @@ def write_report(
         _curve(log, "patch_distance", "Validation: patch distance at 4 steps"),
         _curve(log, "diversity", "Validation: variety across seeds (the teacher's is 1)"),
         _curve(log, "loss", "Training loss (says little about quality)"),
-        _curve(log, "real_logit", "The critic's logit on real pictures"),
+        _curve(log, "real_logit", "The critic's logit on real images"),
         _curve(log, "fake_logit", "The critic's logit on the student's"),
     ]
     templates = Environment(
@@ -63,10 +63,10 @@ def _clearly_better_step(log: Sequence[dict[str, Any]], best_step: int | None) -
     return best_step if best_step and scores[best_step] < 0.8 * scores[max(scores)] else None
 
 
-def _embedded(picture: Image.Image) -> str:
-    picture, stream = picture.copy(), io.BytesIO()
-    picture.thumbnail((LARGEST_PICTURE, LARGEST_PICTURE))
-    picture.save(stream, "WEBP", lossless=picture.width <= 128, quality=92)
+def _embedded(image: Image.Image) -> str:
+    image, stream = image.copy(), io.BytesIO()
+    image.thumbnail((LARGEST_PICTURE, LARGEST_PICTURE))
+    image.save(stream, "WEBP", lossless=image.width <= 128, quality=92)
     return _data_url("image/webp", stream)
 
 

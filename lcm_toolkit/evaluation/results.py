@@ -1,4 +1,4 @@
-"""Scores and same-seed pictures of several ways to sample, as every report shows them."""
+"""Scores and same-seed images of several ways to sample, as every report shows them."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from lcm_toolkit.console import plural
 
 type Role = Literal["teacher", "undistilled", "solver", "student", "other"]
 
-# Each figure's heading. The first fair one that a comparison has decides its verdict.
+# Each score's heading. The first fair one that a comparison has decides its verdict.
 METRICS = {
     "dino_frechet": "DINOv2 Fréchet",
     "dino_kernel": "DINOv2 kernel",
@@ -30,7 +30,7 @@ def markdown_text(value: object) -> str:
     return re.sub(r"[&<>\\`*\[\]|#~$]|\b_|_\b", lambda match: f"&#{ord(match[0])};", flat)
 
 
-def _figure(value: float) -> str:
+def _formatted(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -42,7 +42,7 @@ class Row:
     network_calls: int
     milliseconds: float | None = None
     scores: dict[str, float] = field(default_factory=dict)
-    pictures: list[Image.Image] = field(default_factory=list)
+    images: list[Image.Image] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -81,7 +81,7 @@ class Comparison:
         students = sorted((r for r in self.rows if r.role == "student"), key=lambda r: r.steps)
         best = min(row.scores[metric] for row in students)
         good = [row for row in students if row.scores[metric] <= 1.1 * best]
-        # Patches cannot tell a sharp picture from a sharp jumble, so they never argue for fewer.
+        # Patches cannot tell a sharp image from a sharp jumble, so they never argue for fewer.
         chosen = students[-1] if metric == "patch_distance" else good[0]
         advice = plural(chosen.steps, "step")
         if self.guidance_scale is not None:
@@ -96,23 +96,23 @@ class Comparison:
         if not rivals:
             return f"Use {advice}."
         winner = min(rivals, key=lambda row: row.scores[metric])
-        figures = f"{METRICS[metric]} {_figure(score)} against {_figure(winner.scores[metric])}"
+        cells = f"{METRICS[metric]} {_formatted(score)} against {_formatted(winner.scores[metric])}"
         if winner.scores[metric] <= score:
-            return f"With {advice}, the student loses to {winner.name} ({figures})."
-        return f"Use {advice}: the student beats its closest rival, {winner.name} ({figures})."
+            return f"With {advice}, the student loses to {winner.name} ({cells})."
+        return f"Use {advice}: the student beats its closest rival, {winner.name} ({cells})."
 
     def table(self) -> list[list[str]]:
         """The heading and the rows, as text."""
 
-        def figures(scores: dict[str, float]) -> list[str]:
-            return [_figure(scores[name]) if name in scores else "" for name in self.metrics]
+        def cells(scores: dict[str, float]) -> list[str]:
+            return [_formatted(scores[name]) if name in scores else "" for name in self.metrics]
 
         lines = [["", "Network calls", "ms per image", *(METRICS[name] for name in self.metrics)]]
         for row in self.rows:
-            latency = _figure(row.milliseconds) if row.milliseconds else ""
-            lines.append([row.label, str(row.network_calls), latency, *figures(row.scores)])
+            latency = _formatted(row.milliseconds) if row.milliseconds else ""
+            lines.append([row.label, str(row.network_calls), latency, *cells(row.scores)])
         if self.noise_floor and self.noise_floor != self.rows[0].scores:
-            lines.append(["Noise floor", "", "", *figures(self.noise_floor)])
+            lines.append(["Noise floor", "", "", *cells(self.noise_floor)])
         return lines
 
     def footnote(self) -> str:
@@ -135,5 +135,5 @@ class Comparison:
         return f"{markdown_text(self.verdict())}\n\n{table}\n\n{markdown_text(self.footnote())}"
 
     def as_json(self) -> dict[str, Any]:
-        rows = [{k: v for k, v in vars(row).items() if k != "pictures"} for row in self.rows]
+        rows = [{k: v for k, v in vars(row).items() if k != "images"} for row in self.rows]
         return {"verdict": self.verdict(), **vars(self), "rows": rows}

@@ -22,12 +22,12 @@ def save_sheet(comparison: Comparison, path: Path) -> None:
 
 
 def contact_sheet(rows: Sequence[Row], prompts: Sequence[str]) -> Image.Image:
-    rows = [row for row in rows if row.pictures]
-    side = rows[0].pictures[0].width
+    rows = [row for row in rows if row.images]
+    side = rows[0].images[0].width
     cell = min(max(side, SMALLEST_CELL), LARGEST_CELL)
     pitch, top = cell + GAP, HEADER if any(prompts) else GAP
     sheet = Image.new(
-        "RGB", (MARGIN + pitch * len(rows[0].pictures), top + pitch * len(rows)), "white"
+        "RGB", (MARGIN + pitch * len(rows[0].images), top + pitch * len(rows)), "white"
     )
     canvas, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
     for column, prompt in enumerate(prompts):
@@ -40,7 +40,7 @@ def contact_sheet(rows: Sequence[Row], prompts: Sequence[str]) -> Image.Image:
         if row.milliseconds is not None:
             label.append(f"{row.milliseconds:,.{int(row.milliseconds < 10)}f} ms")
         canvas.multiline_text((10, y + cell // 2), "\n".join(label), "black", font, "lm")
-        for column, picture in enumerate(row.pictures):
-            resized = picture.resize((cell, cell), Image.Resampling.LANCZOS)
+        for column, image in enumerate(row.images):
+            resized = image.resize((cell, cell), Image.Resampling.LANCZOS)
             sheet.paste(resized, (MARGIN + column * pitch, y))
     return sheet

@@ -13,7 +13,7 @@ from lcm_toolkit.evaluation.results import Comparison, markdown_text
 from lcm_toolkit.evaluation.sheets import SHEET_FILE
 from lcm_toolkit.export.student import Student
 from lcm_toolkit.inference.manifest import card_metadata
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
 
 CARD_FILE = "README.md"
 # Stands for the model in the card's code, until an upload gives it a name.
@@ -41,27 +41,28 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         library_name="diffusers",
         pipeline_tag="text-to-image" if family.reads_text else "unconditional-image-generation",
         tags=[
-            *(["flow-map"] if student.has_flow_scheduler else ["lcm", "distillation"]),
+            *(["flow-map"] if student.needs_custom_code else ["lcm", "distillation"]),
             "lcm_toolkit",
             *(["lora"] if as_lora else []),
         ],
         **licence,
     )
     templates = Environment(
-        loader=PackageLoader(__package__, "."),
+        loader=PackageLoader("lcm_toolkit", "."),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     templates.filters["text"] = markdown_text
     shown = settings.model_dump(include=SHOWN_SETTINGS) | dict(student.outcome.settings)
-    return templates.get_template("card.md.jinja").render(
+    return templates.get_template(family.card_template).render(
         header=header.to_yaml(),
         student=student,
+        sampling=student.sampling(),
         family=family,
         as_lora=as_lora,
         lora_file=LORA_FILE,
-        teacher=settings.preset or repo_id or Path(settings.teacher).name,
+        teacher=repo_id or Path(settings.teacher).name if settings.teacher else source.name,
         teacher_argument=repr(repo_id or "path/to/teacher"),
         repo=repr(OWN_NAME),
         # A backtick in a class's name must not end the card's code block.

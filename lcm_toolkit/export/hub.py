@@ -15,8 +15,8 @@ from lcm_toolkit.evaluation.sheets import SHEET_FILE
 from lcm_toolkit.export.card import CARD_FILE, with_name
 from lcm_toolkit.files import read_text, sha256
 from lcm_toolkit.inference.manifest import MANIFEST_FILE, folder_manifest
-from lcm_toolkit.models.repository import hub_reason
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.repository import hub_reason
+from lcm_toolkit.loaders.source import LORA_FILE
 from lcm_toolkit.pipelines.few_step import SHARED_CODE
 
 # What an upload may hold, before there is a manifest to say.

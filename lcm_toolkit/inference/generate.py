@@ -33,7 +33,7 @@ def generate(settings: GenerateSettings) -> list[Path]:
     if not family.takes_prompts and (settings.prompt or options.keys() - {"num_inference_steps"}):
         raise ToolkitError("An unconditional model takes no --prompt, --guidance or --resolution.")
     if family.classes and settings.resolution:
-        raise ToolkitError("This model draws one size only; leave out --resolution.")
+        raise ToolkitError("This model makes one size only; leave out --resolution.")
 
     pipeline = load_located(student)
     pipeline.set_progress_bar_config(disable=True)

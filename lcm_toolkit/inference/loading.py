@@ -1,6 +1,7 @@
 """`lcm_toolkit.load`: any student as a pipeline that is right with no arguments."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +11,14 @@ import torch
 from diffusers import LCMScheduler
 
 from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.families import Family, family_of
+from lcm_toolkit.families.pipeline_classes import build_pipeline, thread_safe_class
 from lcm_toolkit.inference.manifest import folder_manifest, lora_manifest, teacher_of
-from lcm_toolkit.inference.pipeline_classes import (
-    build_pipeline,
-    few_step_class,
-    stock_class_for,
-    thread_safe_class,
-)
-from lcm_toolkit.models.families import Family, Flow, family_of
-from lcm_toolkit.models.source import LoneModel, ModelSource, lora_file_of
-from lcm_toolkit.models.teacher import Teacher, WithOtherUnet
-from lcm_toolkit.pipelines import pipeline_flow
+from lcm_toolkit.loaders.source import LoneModel, ModelSource, lora_file_of
+from lcm_toolkit.models.teacher import Teacher, WithOtherNetwork
 from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY, is_turbo
-from lcm_toolkit.runtime.packed_layers import MIN_PARAMETERS
 from lcm_toolkit.runtime.precision import cpu_has_fast_bf16, default_device
+from lcm_toolkit.runtime.size import size_of
 from lcm_toolkit.settings import TeacherSettings
 
 type Task = Literal["text-to-image", "image-to-image", "inpainting"]
@@ -49,9 +44,9 @@ def locate(model: str | Path, given: dict[str, Any], *, needs_teacher: bool = Fa
         manifest = folder_manifest(source.folder)
         teacher = teacher_of(source.folder, manifest, given) if needs_teacher else None
         return Located(family_of(source), None, manifest, teacher)
-    if source and source.is_bare_unet:
+    if source and source.is_lone_model:
         teacher = _base_of(model, source.folder, {}, given)
-        return Located(family_of(WithOtherUnet(teacher, model)), None, {}, teacher)
+        return Located(family_of(WithOtherNetwork(teacher, model)), None, {}, teacher)
     file = source.lora_file() if source else lora_file_of(model)
     manifest = lora_manifest(file)
     teacher = _base_of(model, file.parent, manifest, given)
@@ -98,18 +93,15 @@ def load_located(
     device = torch.device(device or default_device())
     family, source = student.family, student.family.source
     dtype = dtype or pipeline_dtype(family, device)
-    stock = stock_class_for(family.name, task, controlnet is not None)
+    stock = family.pipeline_class(task, controlnet is not None)
     if stock is None:
         extra = " with a ControlNet" * (controlnet is not None)
         raise ToolkitError(f"{source.name} has no task {task!r}{extra}.")
-    if isinstance(family, Flow):
-        return build_pipeline(pipeline_flow.FewStepPipeline, source, dtype).to(device)
-
     scheduler = _scheduler_of(student)
     parts = {"scheduler": scheduler or source.load("scheduler")}
     if controlnet is not None:
         parts["controlnet"] = _load_controlnet(controlnet, family, dtype)
-    pipeline_class = few_step_class(stock, family.name) if scheduler else thread_safe_class(stock)
+    pipeline_class = family.student_pipeline_class(stock) if scheduler else thread_safe_class(stock)
     pipeline = build_pipeline(pipeline_class, source, dtype, **parts)
     if student.lora:
         _load_lora(pipeline, student)
@@ -120,7 +112,7 @@ def pipeline_dtype(family: Family, device: torch.device) -> torch.dtype:
     """A pixel pipeline steps in this type, and its 1 / alpha is too steep for half precision."""
     if family.reads_text and device.type == "cuda":
         return torch.float16
-    is_large = family.reads_text and family.skeleton.num_parameters() >= MIN_PARAMETERS
+    is_large = family.reads_text and size_of(family.skeleton) != "small"
     is_fast = device.type == "cpu" and is_large and cpu_has_fast_bf16()
     return torch.bfloat16 if is_fast else torch.float32
 
@@ -129,7 +121,9 @@ def _scheduler_of(student: Located) -> Any:
     """What a few-step pipeline is given; None for an undistilled model."""
     family = student.family
     scheduler = family.source.load("scheduler")
-    if family.source.has_flow_scheduler:
+    if family.source.has_flow_map_scheduler or (
+        STUDENT_KEY in scheduler.config and not student.lora
+    ):
         return scheduler
     if not student.lora:
         is_lcm = family.has_guidance_input or isinstance(scheduler, LCMScheduler)
@@ -137,9 +131,8 @@ def _scheduler_of(student: Located) -> Any:
             scheduler.register_to_config(**{STUDENT_KEY: {}})  # so that it is not replaced
         return scheduler if is_lcm or is_turbo(scheduler) else None
     own = student.manifest.get("sampling", {})
-    grid = {k: v for k, v in own.items() if k == "original_inference_steps"}
-    config = family.schedule.config | student.manifest.get("schedule", {}) | grid
-    scheduler = LCMScheduler(**config, steps_offset=1)
+    config = family.schedule.config | student.manifest.get("schedule", {})
+    scheduler = family.few_step_schedule(True, "original_inference_steps" in own, config).scheduler
     scheduler.register_to_config(**{STUDENT_KEY: own})
     return scheduler
 
@@ -148,15 +141,18 @@ def _load_controlnet(given: Any, family: Family, dtype: torch.dtype) -> Any:
     if isinstance(given, list | tuple):
         return [_load_controlnet(one, family, dtype) for one in given]
     is_name = isinstance(given, str | Path)
-    model = LoneModel(given, "controlnet").load("controlnet", dtype) if is_name else given
-    for one in getattr(model, "nets", [model]):
-        if one.config.cross_attention_dim != family.skeleton.config.cross_attention_dim:
-            raise ToolkitError(f"This ControlNet is for another family than {family.source.name}.")
+    model = (
+        LoneModel(given, "controlnet", "ControlNetModel").load("controlnet", dtype)
+        if is_name
+        else given
+    )
+    if not all(map(family.accepts_controlnet, getattr(model, "nets", [model]))):
+        raise ToolkitError(f"This ControlNet is for another family than {family.source.name}.")
     return torch.nn.Module.to(model, dtype)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return "No LoRA keys associated to CLIP" not in record.getMessage()
+    return not re.match(r"No LoRA keys associated to \w*Text", record.getMessage())
 
 
 def _load_lora(pipeline: Any, student: Located) -> None:
@@ -175,5 +171,5 @@ def _load_lora(pipeline: Any, student: Located) -> None:
         raise ToolkitError(f"{mismatch}: {first_line(error)}.") from error
     finally:
         loader_log.removeFilter(_is_news)
-    if LORA_ADAPTER not in pipeline.get_list_adapters().get("unet", []):
+    if LORA_ADAPTER not in pipeline.get_list_adapters().get(student.family.component, []):
         raise ToolkitError(f"{mismatch}: none of its layers were found.")

@@ -8,9 +8,9 @@ from huggingface_hub.repocard import metadata_load
 from safetensors import SafetensorError, safe_open
 
 from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.files import parse_json, read_json, read_versioned_json, unversioned
-from lcm_toolkit.models.marks import find, likely_places, relocated
-from lcm_toolkit.settings import TeacherSettings, flag
+from lcm_toolkit.files import parse_json, read_versioned_json, unversioned
+from lcm_toolkit.loaders.marks import find, likely_places, relocated
+from lcm_toolkit.settings import TeacherSettings, flag, recorded_settings
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "student.json"
@@ -51,12 +51,6 @@ def card_metadata(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def run_settings(folder: Path) -> dict[str, Any]:
-    """Those that a student was trained with, if it is still in its run's folder."""
-    record = folder / "run.json"
-    return read_json(record).get("settings", {}) if record.is_file() else {}
-
-
 def teacher_of(
     folder: Path, manifest: dict[str, Any], given: dict[str, Any]
 ) -> TeacherSettings | None:
@@ -64,7 +58,7 @@ def teacher_of(
     folder, named = folder.resolve(), card_metadata(folder).get("base_model")
     named = named[0] if isinstance(named, list) and named else named
     given = {name: value for name, value in given.items() if value}
-    stored = run_settings(folder) if manifest else {}
+    stored = recorded_settings(folder) if manifest else {}
     values = {"teacher": named} | manifest.get("teacher", {})
     if stored and "sources" not in manifest:  # format version 1 left local ones to the run
         values |= {name: stored.get(name) for name in TeacherSettings.model_fields}
@@ -88,7 +82,7 @@ def teacher_of(
         return place
 
     values |= {k: found(k, x) for k, x in manifest.get("sources", {}).items() if k not in given}
-    if schedule := manifest.get("schedule"):
+    if "prediction_type" in (schedule := manifest.get("schedule", {})):
         zero_snr, kind = schedule["rescale_betas_zero_snr"], schedule["prediction_type"]
         values |= {"zero_snr": zero_snr} | ({} if kind == "sample" else {"prediction_type": kind})
     values |= given

@@ -1,53 +1,145 @@
 """Consistency distillation and training (arXiv 2303.01469), and improved training (2310.14189).
 
-The jump from one point of a grid must land where the jump from the point before it does. The three
-methods differ in their settings alone. A jump of no length is the identity, which anchors them.
+The jump from one point t of a grid must land where the target's jump from the point s before it
+does. A jump of no length is the identity, which anchors them. The three methods differ in their
+settings alone.
 """
 
-import torch
-from torch import Tensor
+from typing import Annotated, Any, Literal
 
-from lcm_toolkit.diffusion.randomness import Draws
-from lcm_toolkit.diffusion.schedule import Estimate
-from lcm_toolkit.methods.base import Loss, Turn
-from lcm_toolkit.methods.flow_map import FlowMap
-from lcm_toolkit.models.families import Condition
-from lcm_toolkit.pipelines.scheduling_flow_map import DiscreteNetwork
+from pydantic import Field
+lazy import torch
+lazy from torch import Tensor
+
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.methods.base import Progress
+from lcm_toolkit.methods.defaults import BySize
+from lcm_toolkit.methods.flow_map import EDM_RATIOS, FlowMap
+from lcm_toolkit.methods.flow_map_settings import FlowMapSettings, GridSize
+from lcm_toolkit.settings import BY_MODEL, Several
+lazy from lcm_toolkit.diffusion.schedule import Estimate
+lazy from lcm_toolkit.diffusion.times import grid_size
+lazy from lcm_toolkit.families import Family
+lazy from lcm_toolkit.methods.micro_batch import Loss, MicroBatch
+
+
+class ConsistencySettings(FlowMapSettings):
+    grid_size: Annotated[list[GridSize], Several, Field(min_length=1, max_length=2)] = BY_MODEL
+    """Points of the time grid: one number, or those at the run's start and end."""
+    curriculum: Literal["root", "doubling"] = BY_MODEL
+    """How the grid grows from the one to the other."""
+    solver: Literal["euler", "ddim", "heun"] = BY_MODEL
+    """For the step from one point to the next."""
+    gap_weighting: bool = BY_MODEL
+    """Divide the loss by the length of that step."""
+    group_size: Annotated[int, Field(ge=1, le=64)] = 4
+    """Samples that --distance mmd compares as a set."""
 
 
 class Consistency(FlowMap):
-    def times(self, random: Draws) -> tuple[Tensor, Tensor, Tensor]:
-        """The start, the step's end and the jump's end."""
-        span, gaps = self.range, random.draw(lambda _: self.grid_size - 1.0)
+    Settings = ConsistencySettings
+    defaults = FlowMap.defaults.updated(
+        always={"path": "edm", "data_spread": 0.5, "curriculum": "root", "gap_weighting": False}
+    )
+    noise_ratios = EDM_RATIOS
+    has_target = compares_images = takes_small_differences = True
+
+    def __init__(self, settings: ConsistencySettings, family: Family) -> None:
+        super().__init__(settings, family)
+        self.group_size = settings.group_size if settings.distance == "mmd" else 1
+
+    @property
+    def forwards_per_sample(self) -> float:
+        return 8 if self.settings.teacher else 4
+
+    @classmethod
+    def check_settings(cls, settings: Any) -> None:
+        super().check_settings(settings)
+        if settings.grid_size and settings.grid_size[0] > settings.grid_size[-1]:
+            raise ToolkitError("--grid-size takes the smaller size first.")
+
+    def annealed(self, progress: Progress) -> dict[str, float]:
+        points = grid_size(self.settings.curriculum, self.settings.grid_size, progress.fraction)
+        return super().annealed(progress) | {"gaps": points - 1}
+
+    def times(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """The start t, the step's end s and the jump's end r."""
+        span, random, gaps = self.range, batch.random, batch.annealed["gaps"]
         is_uniform = self.settings.time_sampler == "uniform"
         t = span.karras_time(self.uniform(random)) if is_uniform else self.time(random)
         place = span.karras_level(self.start(t, random)) * gaps
-        # LCMScheduler will visit timesteps of its own, so there the grid slides over all of them.
-        slides = isinstance(self.flow.network, DiscreteNetwork)
+        # A stock scheduler will visit times of its own, so there the grid slides over all of them.
+        slides = not self.family.needs_flow_map_scheduler
         place = (place + 0.5 if slides else place.ceil().clamp(min=1)).minimum(gaps)
         t, s = span.karras_time(place / gaps), span.karras_time((place - 1).clamp(min=0) / gaps)
-        return t, s, self.end_before(s, random)
+        return t, s, self.end_before(s, batch)
 
-    def end_before(self, latest: Tensor, random: Draws) -> Tensor:
-        low, high = self.flow.positions[0], self.path.position(latest)
-        earlier = self.path.time_at(low + self.uniform(random) * (high - low))
-        return self.end(earlier, random, at_data=self.range.first)
+    def end_before(self, latest: Tensor, batch: MicroBatch) -> Tensor:
+        low, high = self.range.positions[0], self.path.position(latest)
+        earlier = self.path.time_at(low + self.uniform(batch.random) * (high - low))
+        return self.end(earlier, batch, at_data=self.range.first)
 
     def weight(self, t: Tensor, s: Tensor) -> Tensor | None:
         return 1 / (t - s) if self.settings.gap_weighting else None
 
-    def loss(self, clean: Tensor, condition: Condition, random: Draws, turn: Turn) -> Loss:
-        (t, s, r), own = self.times(random), Estimate(clean, random.normal(clean.shape[1:]))
-        noisy, condition = self.path.mix(*own, t), self.perturbed(condition, random)
+    def loss(self, batch: MicroBatch) -> Loss:
+        t, s, r = self.times(batch)
+        own = Estimate(batch.clean, batch.random.normal(batch.clean.shape[1:]))
+        x, inputs = self.path.mix(*own, t), self.with_dropout(batch)
         with torch.no_grad():
-            field = self.field(own, condition)
-            stepped = self.solved(field, field(noisy, t), noisy, t, s)
-            target = self.target.jump(stepped, s, condition, r)
-        prediction = self.student.jump(noisy, t, condition, r)
-        return self.scored(prediction, target, t, r, self.weight(t, s))
+            field = self.field(own, inputs)
+            target = self.target.jump(self.solved(field, field(x, t), x, t, s), s, *inputs, end=r)
+        return self.scored(self.student.jump(x, t, *inputs, end=r), target, t, r, self.weight(t, s))
 
-    def target_decay(self) -> float:
+    def target_decay(self, progress: Progress) -> float:
         """It nears 1 as a grid grows."""
-        sizes = self.settings.grid_size
-        power = sizes[0] / max(self.grid_size - 1, sizes[0]) if len(set(sizes)) > 1 else 1
-        return self.settings.ema_decay**power
+        sizes, gaps = self.settings.grid_size, self.annealed(progress)["gaps"]
+        return self.settings.ema_decay ** (
+            sizes[0] / max(gaps, sizes[0]) if len(set(sizes)) > 1 else 1
+        )
+
+
+class Cd(Consistency):
+    """Consistency distillation."""
+
+    name = "cd"
+    starts = ("teacher",)
+    takes_small_differences = False
+    defaults = Consistency.defaults.updated(
+        always={
+            "solver": "heun",
+            "grid_size": BySize([10], [18], [40]),
+            "distance": BySize("huber", "l2", "l2"),
+            "gap_weighting": BySize(True, False, False),
+        },
+        full={"ema_decay": BySize(0.5, 0.5, 0.95)},
+    )
+
+
+class Ct(Consistency):
+    """Consistency training from scratch."""
+
+    name = "ct"
+    defaults = Consistency.defaults.updated(
+        always={
+            "grid_size": BySize([2, 12], [2, 151], [2, 201]),
+            "ema_decay": BySize(0.5, 0.9, 0.95),
+        }
+    )
+
+
+class Ict(Consistency):
+    """Improved consistency training from scratch."""
+
+    name = "ict"
+    defaults = Consistency.defaults.updated(
+        always={
+            "time_sampler": "lognormal",
+            "time_mean": -1.1,
+            "time_deviation": 2.0,
+            "curriculum": "doubling",
+            "grid_size": BySize([11, 41], [11, 1281], [11, 1281]),
+            "distance": "huber",
+            "gap_weighting": True,
+        }
+    )

@@ -1,39 +1,54 @@
 """What sCM, MeanFlow and ESC share: where a jump lands must not change along the field."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import ClassVar, Literal
 
-import torch
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
-from lcm_toolkit.diffusion.flow_maps import Field, jump_coefficients
-from lcm_toolkit.diffusion.randomness import Draws
-from lcm_toolkit.diffusion.schedule import Estimate
+from lcm_toolkit.methods.base import Progress
 from lcm_toolkit.methods.flow_map import FlowMap
-from lcm_toolkit.methods.flow_settings import ContinuousSettings
-from lcm_toolkit.models.families import Condition
-from lcm_toolkit.models.networks import Networks
-from lcm_toolkit.pipelines.scheduling_flow_map import per_image
-from lcm_toolkit.runtime.tangents import with_tangent
+from lcm_toolkit.methods.flow_map_settings import FlowMapSettings, GridSize, Share
+from lcm_toolkit.settings import BY_MODEL
+lazy from lcm_toolkit.diffusion.schedule import Estimate
+lazy from lcm_toolkit.diffusion.solvers import Field, jump_coefficients
+lazy from lcm_toolkit.families import Condition
+lazy from lcm_toolkit.methods.micro_batch import Inputs, MicroBatch
+lazy from lcm_toolkit.models.networks import Networks
+lazy from lcm_toolkit.pipelines.scheduling_flow_map import per_sample
+lazy from lcm_toolkit.runtime.tangents import with_tangent
+
+
+class ContinuousSettings(FlowMapSettings):
+    grid_size: GridSize | None = None
+    """Train in discrete time, on steps of a grid of this size. Default: continuous time."""
+    solver: Literal["euler", "ddim", "heun"] = BY_MODEL
+    """For those steps."""
+    tangent_warmup: Share = BY_MODEL
+    """Share of the run over which the derivative's weight rises from 0 to 1."""
 
 
 class Continuous(FlowMap):
-    def __init__(self, settings: ContinuousSettings, networks: Networks) -> None:
-        super().__init__(settings, networks)
-        self.unfused = replace(self.student, unet=networks.unfused_student)
+    Settings: ClassVar[type[ContinuousSettings]] = ContinuousSettings
+    starts: ClassVar[tuple[str, ...]] = ("teacher", "model")
+    takes_tangents = True
 
-    def span(self, random: Draws) -> tuple[Tensor, Tensor]:
-        """A jump's start and end: the later and the earlier of two times, if both are drawn."""
-        t = other = self.time(random)
-        if self.settings.reads_end:
-            other = self.time(random)
-        return self.start(t.maximum(other), random), self.end(t.minimum(other), random)
+    def prepare(self, networks: Networks, embed_negative: Callable[[str], Condition]) -> None:
+        super().prepare(networks, embed_negative)
+        self.unfused = replace(self.student, network=networks.unfused_student)
 
-    def warmth(self, random: Draws) -> Tensor:
-        """The weight of the derivative, which may rise from 0 over the first steps."""
+    def annealed(self, progress: Progress) -> dict[str, float]:
         length = self.settings.tangent_warmup
-        return random.draw(lambda _: min(1.0, self.progress / length) if length else 1.0)
+        weight = min(1.0, progress.fraction / length) if length else 1.0
+        return super().annealed(progress) | {"tangent_weight": weight}
 
-    @torch.no_grad()
+    def times(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """A jump's start and end: the later and the earlier of two times, if both are random."""
+        t = self.time(batch.random)
+        other = self.time(batch.random) if self.reads_end else t
+        return self.start(t.maximum(other), batch.random), self.end(t.minimum(other), batch)
+
     def drift(
         self,
         field: Field,
@@ -41,35 +56,38 @@ class Continuous(FlowMap):
         x: Tensor,
         t: Tensor,
         r: Tensor,
-        condition: Condition,
-        warmth: Tensor,
+        inputs: Inputs,
+        weight: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The student's velocity w, and how fast its landing p * x + q * w moves along the field.
 
-        That is p * (v - w) + warmth * q * (dw/dt + curvature * x), where v is the velocity of
-        `here`, the field's value at `x` and `t`.
+        That is p * (v - w) + weight * q * (dw/dt + curvature * x), where v is the velocity of
+        `here`, the field's value at `x` and `t`. Call it without gradients.
         """
         path, (p, q) = self.path, jump_coefficients(self.path, t, r)
-        velocity, (p, warm_q, weight) = path.velocity(*here, t), per_image(x, p, warmth * q, warmth)
+        velocity, p, weighted_q = (
+            path.velocity(*here, t),
+            per_sample(p, x),
+            per_sample(weight * q, x),
+        )
         if self.settings.grid_size:
-            own, whole = self._secant(field, here, x, t, r, condition)
-            return own, torch.lerp(p * (velocity - own), whole, weight)
+            own, whole = self._secant(field, here, x, t, r, inputs)
+            return own, torch.lerp(p * (velocity - own), whole, per_sample(weight, x))
 
         def own_velocity(x: Tensor, t: Tensor) -> Tensor:
-            return path.velocity(*self.unfused(x, t, condition | {"end": r}), t)
+            return path.velocity(*self.unfused(x, t, *inputs, end=r), t)
 
         # Scaling the direction, not the result, keeps it within half precision's range.
-        own, change = with_tangent(own_velocity, (x, t), (warm_q * velocity, warmth * q))
-        return own, p * (velocity - own) + change + path.curvature * warm_q * x
+        own, change = with_tangent(own_velocity, (x, t), (weighted_q * velocity, weight * q))
+        return own, p * (velocity - own) + change + path.curvature * weighted_q * x
 
     def _secant(
-        self, field: Field, here: Estimate, x: Tensor, t: Tensor, r: Tensor, condition: Condition
+        self, field: Field, here: Estimate, x: Tensor, t: Tensor, r: Tensor, inputs: Inputs
     ) -> tuple[Tensor, Tensor]:
         """In discrete time: the difference over one step of a grid."""
-        path, (low, high) = self.path, self.flow.positions
+        path, (low, high) = self.path, self.range.positions
         step = (high - low) / (self.settings.grid_size - 1)
         s = path.time_at((path.position(t) - step).clamp(min=low)).maximum(r)
-        later = self.student.jump(self.solved(field, here, x, t, s), s, condition, r)
-        estimate = self.student(x, t, condition | {"end": r})
-        length = per_image(x, (t - s).clamp(min=1e-4))[0]
-        return path.velocity(*estimate, t), (path.mix(*estimate, r) - later) / length
+        later = self.student.jump(self.solved(field, here, x, t, s), s, *inputs, end=r)
+        estimate, length = self.student(x, t, *inputs, end=r), (t - s).clamp(min=1e-4)
+        return path.velocity(*estimate, t), (path.mix(*estimate, r) - later) / per_sample(length, x)

@@ -1,183 +1,249 @@
 """The design space of arXiv 2512.11831: a path, times, a field, a solver and a distance.
 
-A method draws a start t and an end r, and teaches the student's jump from t to r to agree with a
-short step along the field followed by the rest of the jump. Settings choose each part.
+A method samples a start t and an end r. It teaches the student's jump from t to r to agree with a
+short step along the field, from t to s, followed by the rest of the jump. Settings choose each
+part.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
-from lcm_toolkit.diffusion.distances import absolute_error, grouped_mmd, squared_error, whole_huber
-from lcm_toolkit.diffusion.flow_maps import SOLVERS, Field
-from lcm_toolkit.diffusion.randomness import Draws, seeded
-from lcm_toolkit.diffusion.schedule import Estimate, per_sample
-from lcm_toolkit.diffusion.times import TimeRange, gradual_share, grid_size
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.base import Loss, Method, Turn
-from lcm_toolkit.methods.flow_settings import FlowMapSettings
-from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.dropout import KEYS
-from lcm_toolkit.models.families import Condition, Family
-from lcm_toolkit.models.flow_denoiser import FlowDenoiser
-from lcm_toolkit.models.loss_networks import LogVariance, Lpips
-from lcm_toolkit.models.networks import Networks, Weights, training_flow
-from lcm_toolkit.pipelines.scheduling_flow_map import per_image
+from lcm_toolkit.methods.base import Method, Progress
+from lcm_toolkit.methods.flow_map_settings import DEFAULTS, FlowMapSettings
+from lcm_toolkit.settings import flag
+lazy from lcm_toolkit.diffusion.distances import DISTANCES, grouped_mmd
+lazy from lcm_toolkit.diffusion.randomness import RandomStream, seeded
+lazy from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule, flow_map_schedule
+lazy from lcm_toolkit.diffusion.solvers import SOLVERS, Field
+lazy from lcm_toolkit.diffusion.times import TimeRange, end_at_data_probability
+lazy from lcm_toolkit.families import Condition, Family
+lazy from lcm_toolkit.families.presets import Preset
+lazy from lcm_toolkit.loaders.source import ModelSource
+lazy from lcm_toolkit.methods.micro_batch import Inputs, Loss, MicroBatch
+lazy from lcm_toolkit.models.dropout import KEYS
+lazy from lcm_toolkit.models.loss_networks import LogVariance, Lpips
+lazy from lcm_toolkit.models.networks import EXPORTED, Networks, NetworkSpec, Weights
+lazy from lcm_toolkit.pipelines.scheduling_flow_map import PATHS, FlowMapScheduler
 
-type Distance = Callable[[Tensor, Tensor], Tensor]
-DISTANCES: dict[str, Distance] = {"l2": squared_error, "l1": absolute_error, "huber": whole_huber}
 SHORTEST_JUMP = 1e-3
+# The least and most noise over signal on EDM's path, which never reaches pure noise.
+EDM_RATIOS = (0.002, 80.0)
 
 
 class FlowMap(Method):
-    settings: Any
+    Settings: ClassVar[type[FlowMapSettings]] = FlowMapSettings
+    defaults = DEFAULTS
+    # The settings that may name what a student starts from.
+    starts: ClassVar[tuple[str, ...]] = ("model",)
+    # Whether it learns --guidance without a teacher. If not, sampling applies it.
+    learns_guidance: ClassVar[bool] = False
+    # The least and most noise over signal, where the path and the teacher leave that open.
+    noise_ratios: ClassVar[tuple[float, float]] = (0.0, math.inf)
+    has_target: ClassVar[bool] = False
+    compares_images: ClassVar[bool] = False
+    takes_tangents: ClassVar[bool] = False
 
-    def __init__(self, settings: FlowMapSettings, networks: Networks) -> None:
-        super().__init__(settings, networks)
-        self.family, self.device = networks.student.family, networks.student.device
-        self.flow = training_flow(self.family, settings).to(self.device)
-        self.path, self.range = self.flow.path, TimeRange(self.flow)
-        self.teacher, self.student, self.target = map(
-            self.on_path, (networks.teacher, networks.student, networks.target)
-        )
-        with seeded(settings.seed):
-            self.log_variance = (
-                LogVariance().to(self.device) if settings.learned_weighting else None
+    def __init__(self, settings: Any, family: Family) -> None:
+        super().__init__(settings, family)
+        name, self.reads_end = settings.teacher, settings.end_time != "fixed"
+        is_resized = settings.resolution != family.native_resolution
+        if name and family.needs_flow_map_scheduler and is_resized:
+            raise ToolkitError(f"{name} makes one size only; leave out --resolution.")
+        if family.needs_flow_map_scheduler and (
+            settings.prediction_type or settings.zero_snr is not None
+        ):
+            raise ToolkitError(
+                f"{family.source.name} has no noise schedule for --prediction-type or --zero-snr."
             )
-            is_lpips = settings.distance == "lpips"
-            self.distances = DISTANCES | ({"lpips": Lpips(self.device)} if is_lpips else {})
-
-    @classmethod
-    def check(cls, settings: FlowMapSettings, family: Family) -> None:
         if settings.distance == "lpips" and family.image_components:
-            raise ToolkitError("--distance lpips compares pictures, so it cannot train on latents.")
+            raise ToolkitError("--distance lpips compares images, so it cannot train on latents.")
         if settings.distance == "lpips" and not find_spec("torchmetrics"):
             raise ToolkitError("--distance lpips needs torchmetrics; install the lpips extra.")
-        if settings.reads_end and not family.takes_second_time:
-            raise ToolkitError(
-                f"{settings.teacher} has no input for a jump's end; use --end-time fixed."
+        if self.reads_end and not family.takes_timestep_cond:
+            raise ToolkitError(f"{name} has no input for a jump's end; use --end-time fixed.")
+        # The one that it trains along.
+        self.schedule = flow_map_schedule(self._scheduler())
+        self.path, self.range = self.schedule.path, TimeRange(self.schedule)
+
+    @classmethod
+    def check_settings(cls, settings: Any) -> None:
+        super().check_settings(settings)
+        given = [name for name in ("teacher", "model") if getattr(settings, name)]
+        if len(given) != 1 or given[0] not in cls.starts:
+            both = ", not both" if len(cls.starts) == len(given) == 2 else ""
+            raise ToolkitError(f"{cls.name} takes {' or '.join(map(flag, cls.starts))}{both}.")
+        settings.check_start()
+        if settings.guidance and len(set(settings.guidance)) > 1:
+            raise ToolkitError(f"{cls.name} takes one --guidance, not a range.")
+        if settings.fsdp:
+            raise ToolkitError(f"{cls.name} cannot shard its networks; leave out --fsdp.")
+        if settings.distance in ("lpips", "mmd") and not cls.compares_images:
+            raise ToolkitError(f"{cls.name} compares velocities; use --distance l2, l1 or huber.")
+        if settings.ema_decay and not cls.has_target:
+            raise ToolkitError(f"{cls.name} has no target network; leave out --ema-decay.")
+
+    @classmethod
+    def source(cls, settings: Any) -> ModelSource:
+        if settings.teacher:
+            return super().source(settings)
+        shape = (settings.resolution, settings.channels or 3, settings.classes or [])
+        return Preset(settings.model, *shape, settings.vae, settings.latent_shift)
+
+    @property
+    def restarts(self) -> bool:
+        """Whether sampling jumps to data at every step, and adds noise again."""
+        return not self.reads_end
+
+    def _scheduler(self) -> FlowMapScheduler:
+        """The method's path, as far as any teacher covers it. Limits are atan(noise / signal)."""
+        settings, family = self.settings, self.family
+        path = PATHS[settings.path](settings.data_spread)
+        low, high = map(math.atan, EDM_RATIOS if settings.path == "edm" else self.noise_ratios)
+        network = {"path": settings.path, "spread": path.std, "time_scale": settings.time_scale}
+        clip_range = None if family.image_components else 1.0
+        if settings.teacher:
+            taught = family.few_step_schedule(settings.lora_rank > 0)
+            network, clip_range = taught.parameterization.config, taught.clip_range
+            alpha, sigma = taught.path.coefficients(taught.levels[[0, -1]])
+            lowest, highest = torch.atan2(sigma, alpha).tolist()
+            if family.needs_flow_map_scheduler:
+                low, high = max(low, lowest), min(high, highest)
+            else:  # a stock scheduler starts at the last level, if the path has a time for that
+                low, high = lowest, highest if highest < math.pi / 2 else high
+        limits = torch.tensor([low, high], dtype=torch.float64)
+        first, last = path.time_of(limits.cos(), limits.sin()).tolist()
+        return FlowMapScheduler(
+            path=settings.path,
+            spread=path.std,
+            first=first,
+            last=last,
+            network=network,
+            restarts=self.restarts,
+            reads_end=self.reads_end,
+            clip_range=clip_range,
+        )
+
+    def student_schedule(self, quartered: bool = False) -> NoiseSchedule:
+        """A student that always jumps to data gets a stock scheduler, if its family has one."""
+        is_stock = not (self.reads_end or self.family.needs_flow_map_scheduler)
+        return super().student_schedule() if is_stock else self.schedule
+
+    def average_decays(self) -> dict[str, float]:
+        decay = self.settings.export_decay
+        return super().average_decays() | ({EXPORTED: decay} if decay else {})
+
+    @cached_property
+    def spec(self) -> NetworkSpec:
+        spec = replace(
+            super().spec, dropout=self.settings.dropout, takes_tangents=self.takes_tangents
+        )
+        is_learned = self.settings.teacher or self.learns_guidance
+        return spec if is_learned else replace(spec, guidance=self.guidance)
+
+    def prepare(self, networks: Networks, embed_negative: Callable[[str], Condition]) -> None:
+        super().prepare(networks, embed_negative)
+        self.teacher, self.student, self.target = (
+            replace(denoiser, schedule=self.schedule, guidance=self.guidance)
+            for denoiser in (networks.teacher, networks.student, networks.target)
+        )
+        with seeded(self.settings.seed):
+            self.log_variance = (
+                LogVariance().to(self.device) if self.settings.learned_weighting else None
             )
-
-    def on_path(self, denoiser: Denoiser) -> FlowDenoiser:
-        if isinstance(denoiser, FlowDenoiser):
-            return replace(denoiser, schedule=self.flow)
-        return FlowDenoiser(denoiser.unet, self.family, self.flow, denoiser.dtype)
-
-    def prepare(self, embed: Callable[[str], Condition]) -> None:
-        super().prepare(embed)
-        for denoiser in (self.teacher, self.student, self.target, self.networks.exported):
-            denoiser.unconditional = self.networks.teacher.unconditional
+            name = self.settings.distance
+            self.distance: Any = Lpips(self.device) if name == "lpips" else DISTANCES.get(name)
 
     @property
     def players(self) -> dict[str, Weights]:
         head = self.log_variance
         return super().players | ({"weighting": dict(head.named_parameters())} if head else {})
 
-    def turns(self, step: int) -> list[Turn]:
-        return [Turn(tuple(self.players))]
+    def adam_betas(self, player: str) -> tuple[float, float]:
+        return self.settings.adam_beta1, self.settings.adam_beta2
 
-    @property
-    def progress(self) -> float:
-        return self.step / self.total_steps
+    def annealed(self, progress: Progress) -> dict[str, float]:
+        return {
+            "end_at_data": end_at_data_probability(progress.fraction, self.settings.gradual_share)
+        }
 
-    @property
-    def grid_size(self) -> int:
-        return grid_size(self.settings.curriculum, self.settings.grid_size, self.progress)
-
-    def uniform(self, random: Draws) -> Tensor:
+    def uniform(self, random: RandomStream) -> Tensor:
         """In fp64. Samples that an MMD compares share their number, and so their times."""
-        numbers = random.draw(lambda generator: generator.random())
+        numbers = random.sample(lambda generator: generator.random())
         if self.settings.distance != "mmd":
             return numbers
-        size = self.settings.samples_per_group
-        return numbers[torch.arange(len(numbers), device=self.device) // size * size]
+        rows = torch.arange(len(numbers), device=self.device)
+        return numbers[rows // self.group_size * self.group_size]
 
-    def time(self, random: Draws) -> Tensor:
+    def time(self, random: RandomStream) -> Tensor:
         settings, uniform = self.settings, self.uniform(random)
         if settings.time_sampler == "uniform":
-            return self.flow.time_within(uniform)
+            return self.schedule.scheduler.time_within(uniform)
         return self.range.log_normal(uniform, settings.time_mean, settings.time_deviation)
 
-    def start(self, t: Tensor, random: Draws) -> Tensor:
-        """Move a share of the times to where sampling starts."""
+    def start(self, t: Tensor, random: RandomStream) -> Tensor:
+        """Move --one-step-share of the times to where sampling starts."""
         return t.masked_fill(self.uniform(random) < self.settings.one_step_share, self.range.last)
 
-    def end(self, earlier: Tensor, random: Draws, at_data: float = 0.0) -> Tensor:
+    def end(self, earlier: Tensor, batch: MicroBatch, at_data: float = 0.0) -> Tensor:
         """`earlier` is the random end. A fixed one is `at_data`."""
-        settings = self.settings
-        if settings.end_time == "random":
+        if self.settings.end_time == "random":
             return earlier
-        if settings.end_time == "fixed":
+        if self.settings.end_time == "fixed":
             return torch.full_like(earlier, at_data)
-        share = random.draw(lambda _: gradual_share(self.progress, settings.gradual_share))
-        return earlier.masked_fill(self.uniform(random) < share, at_data)
+        return earlier.masked_fill(
+            self.uniform(batch.random) < batch.annealed["end_at_data"], at_data
+        )
 
-    def perturbed(self, condition: Condition, random: Draws) -> Condition:
-        """With some labels dropped, and the keys of the dropout masks."""
-        condition, settings = dict(condition), self.settings
+    def with_dropout(self, batch: MicroBatch) -> Inputs:
+        """The condition with some labels dropped, and the keys of the dropout masks."""
+        condition, settings = dict(batch.condition), self.settings
         if "label" in condition and not settings.teacher:
-            dropped = random.uniform(0, 1) < settings.label_dropout
+            dropped = batch.random.uniform(0, 1) < settings.label_dropout
             condition["label"] = condition["label"].masked_fill(dropped, len(self.family.classes))
-        return condition | ({"dropout": random.integers(KEYS)} if settings.dropout else {})
+        return Inputs(condition, batch.random.integers(KEYS) if settings.dropout else None)
 
-    def field(self, own: Estimate, condition: Condition) -> Field:
+    def field(self, own: Estimate, inputs: Inputs) -> Field:
         """The guided teacher's ODE or, with no teacher, the line through the sample's own parts."""
-
-        def taught(x: Tensor, t: Tensor) -> Estimate:
-            scales = self.teacher.scales(self.settings.usual_guidance, x)
-            clean, noise = self.teacher.guided(x, t, condition, scales)
-            if not (limit := self.flow.config.clip_range):
-                return Estimate(clean, noise)
-            (a, b), held = per_image(x, *self.path.coefficients(t)), clean.clamp(-limit, limit)
-            return Estimate(held, noise + a / b.clamp(min=1e-6) * (clean - held))
-
-        return taught if self.settings.teacher else lambda x, t: own
+        if not self.settings.teacher:
+            return lambda x, t: own
+        return lambda x, t: self.schedule.clip(self.teacher.guided(x, t, *inputs), t)
 
     def solved(self, field: Field, here: Estimate, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
         return SOLVERS[self.settings.solver](self.path, field, here, x, t, s)
 
-    def velocity(self, x: Tensor, t: Tensor, condition: Condition, r: Tensor) -> Tensor:
-        """The student's: on the linear path, the average velocity of its jump."""
-        return self.path.velocity(*self.student(x, t, condition | {"end": r}), t)
+    def velocity(self, x: Tensor, t: Tensor, inputs: Inputs, r: Tensor) -> Tensor:
+        """The student's: on the linear path, the average velocity of its jump to `r`."""
+        return self.path.velocity(*self.student(x, t, *inputs, end=r), t)
 
     def scored(
         self, prediction: Tensor, target: Tensor, t: Tensor, r: Tensor, weight: Tensor | None = None
     ) -> Loss:
+        """The distance d, times `weight`, then as d / stopgrad(d + c)^p and as d / e^u + u."""
         settings, size = self.settings, prediction.shape[1:].numel()
         if settings.distance == "mmd":
-            width = self.path.spread * (self.path.position(t) - self.path.position(r)).clamp(
-                min=SHORTEST_JUMP
-            )
-            distance = size * grouped_mmd(prediction, target, width.to(target), settings.group_size)
+            length = (self.path.position(t) - self.path.position(r)).clamp(min=SHORTEST_JUMP)
+            width = (self.path.std * length).to(target)
+            distance = size * grouped_mmd(prediction, target, width, self.group_size)
         else:
-            distance = self.distances[settings.distance](prediction, target)
+            distance = self.distance(prediction, target)
         loss = distance if weight is None else distance * weight.to(distance.dtype)
-        if settings.adaptive_power:  # the papers' constant is for an error summed over the sample
+        if power := settings.adaptive_power:  # the papers' c is for an error summed over the sample
             summed = loss * size if settings.distance in ("l2", "l1") else loss
-            loss = (
-                summed / (summed.detach() + settings.adaptive_constant) ** settings.adaptive_power
-            )
+            loss = summed / (summed.detach() + settings.adaptive_constant) ** power
         losses = {"student": loss}
         if self.log_variance:
-            level = self.log_variance(self.path.position(t))
-            losses["student"] = loss * (-level.detach()).exp()
-            losses["weighting"] = loss.detach() * (-level).exp() + level
+            u = self.log_variance(self.path.position(t))
+            losses = {
+                "student": loss * (-u.detach()).exp(),
+                "weighting": loss.detach() * (-u).exp() + u,
+            }
         stages = {"teacher" if settings.teacher else "target": target, "student": loss}
         return Loss(losses, stages, {"distance": distance})
-
-
-def first_rows(condition: Condition, count: int) -> Condition:
-    return {name: value[:count] for name, value in condition.items()}
-
-
-def first_parts(estimate: Estimate, count: int) -> Estimate:
-    return Estimate(estimate.clean[:count], estimate.noise[:count])
-
-
-def chosen(rows: Tensor, first: Estimate, others: Estimate) -> Estimate:
-    """`first` where `rows` is true."""
-    return Estimate(*(torch.where(per_sample(rows), *x) for x in zip(first, others, strict=True)))

@@ -1,4 +1,4 @@
-"""Between pixels in [-1, 1] and the space that a family's U-Net works in."""
+"""Between pixels in [-1, 1] and the space that a family's network works in."""
 
 from functools import partial
 from typing import Literal
@@ -8,9 +8,8 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 from torchvision.transforms.functional import rgb_to_grayscale
 
-from lcm_toolkit.models.families import Family
+from lcm_toolkit.families import Family
 from lcm_toolkit.runtime.graphs import recomputed
-from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
 PIXELS_PER_CALL, TRACKED_PIXELS = 1024**2, 512**2
 # What a decoder keeps for its backward pass, per pixel and outermost channel.
@@ -41,18 +40,17 @@ class Autoencoder:
         without: Literal["encoder", "decoder"] | None = None,
     ) -> None:
         self.device, self.downscale, self.dtype = device, family.downscale, vae_dtype(dtype)
-        self.channels = family.skeleton.config.in_channels
+        self.channels = family.latent_channels
         self.vae = None
         if family.image_components:
             vae = family.source.load("vae", self.dtype)
             if without:
                 setattr(vae, without, None)
-            self.vae = Streamliner(self.dtype, fuse=can_fuse(device)).twin(vae.to(device))
-            config = self.vae.config
-            centre = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
-            self.centre = centre + family.latent_shift
-            spread = torch.tensor(config.latents_std or [1.0], device=device).view(-1, 1, 1)
-            self.scale = config.scaling_factor / spread
+            rewriter = family.rewriter(self.dtype, fuse=family.rewriter.can_fuse(device))
+            self.vae, config = rewriter.rewrite(vae.to(device)), vae.config
+            mean = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
+            std = torch.tensor(config.latents_std or [1.0], device=device).view(-1, 1, 1)
+            self.centre, self.scale = mean + family.latent_shift, config.scaling_factor / std
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,8 +63,7 @@ class Autoencoder:
         parts = _split(pixels.to(self.dtype), 1, PIXELS_PER_CALL)
         moments = torch.cat([self.vae.encode(part).latent_dist.parameters for part in parts])
         posterior = DiagonalGaussianDistribution(moments.float())
-        mean, spread = posterior.mean, posterior.std
-        return (mean - self.centre) * self.scale, spread * self.scale
+        return (posterior.mean - self.centre) * self.scale, posterior.std * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
         """Gradients pass through. Of a large batch, only one part's activations live at a time."""

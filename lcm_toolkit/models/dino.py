@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.models.source import ModelSource
-from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
+from lcm_toolkit.loaders.source import ModelSource
+from lcm_toolkit.runtime.cpu.kernels import use_cpu_kernels
 
-IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TAPS = 5
 
 
@@ -26,9 +26,9 @@ class DinoFeatures:
     def __init__(self, name: str, side: int, device: torch.device, dtype: torch.dtype) -> None:
         self.model: Any = DinoSource(name).load("model", dtype).to(device)
         self.width: int = self.model.config.hidden_size
-        self._mean, self._spread = (
+        self._mean, self._std = (
             torch.tensor(values, device=device).view(3, 1, 1)
-            for values in (IMAGENET_MEAN, IMAGENET_SPREAD)
+            for values in (IMAGENET_MEAN, IMAGENET_STD)
         )
         # Positions are fitted to this size once, instead of at every call.
         embeddings = self.model.embeddings
@@ -40,8 +40,8 @@ class DinoFeatures:
             use_cpu_kernels(self.model, dtype)
 
     def __call__(self, pixels: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Return each tap as (samples, width, patches), and the embedding of the whole picture."""
-        normal = ((pixels + 1) / 2 - self._mean) / self._spread
+        """Return each tap as (samples, width, patches), and the embedding of the whole image."""
+        normal = ((pixels + 1) / 2 - self._mean) / self._std
         output = self.model(normal.to(self.model.dtype), output_hidden_states=True)
         last = len(output.hidden_states) - 1
         taps = (output.hidden_states[last * tap // (TAPS - 1)].float() for tap in range(TAPS))

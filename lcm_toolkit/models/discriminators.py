@@ -1,4 +1,4 @@
-"""The small trainable networks that tell real pictures from a student's. All compute in fp32."""
+"""The small trainable networks that tell real images from a student's. All compute in fp32."""
 
 import math
 
@@ -62,7 +62,7 @@ class FeatureHead(nn.Module):
 
 
 class BottleneckHead(nn.Sequential):
-    """DMD2's head on a U-Net's innermost features. It pools at the end, and so takes any size."""
+    """DMD2's head on a denoiser's inner features. It pools at the end, and so takes any size."""
 
     def __init__(self, width: int) -> None:
         layers: list[nn.Module] = []

@@ -8,14 +8,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from lcm_toolkit.diffusion.guidance import GUIDANCE_WEIGHT, bake_guidance
 from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.families import Family
+from lcm_toolkit.families.base import LoraFactors
 from lcm_toolkit.files import digest
-from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT, bake_guidance
-from lcm_toolkit.models.families import Family, Flow
-from lcm_toolkit.models.lora import LoraFactors, factor_names, load_lora
-from lcm_toolkit.models.source import ModelSource, lora_file_of
-from lcm_toolkit.pipelines.scheduling_few_step import training_of
-from lcm_toolkit.runtime.twins import frozen_twin
+from lcm_toolkit.loaders.source import ModelSource, lora_file_of
+from lcm_toolkit.models.lora import factor_names, load_lora
+from lcm_toolkit.runtime.sharing import frozen_copy
 
 DOWN_NAMES = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
 
@@ -25,9 +25,11 @@ class EarlierStudent:
         self.name, self.family = name, family
         source = None if Path(name).is_file() else ModelSource(name)
         self.pipeline = source if source and source.is_pipeline else None
-        if isinstance(family, Flow) or (self.pipeline and self.pipeline.has_flow_scheduler):
+        if family.needs_flow_map_scheduler or (
+            self.pipeline and self.pipeline.has_flow_map_scheduler
+        ):
             raise ToolkitError(
-                "--init is for students of diffusion models that LCMScheduler samples."
+                "--init is for students that a stock scheduler, such as LCMScheduler, samples."
             )
         if not (self.pipeline or family.loads_lora_files):
             raise ToolkitError(f"--init {name} is not a diffusers folder, as a pixel student is.")
@@ -51,7 +53,7 @@ class EarlierStudent:
 
     def digest(self) -> str:
         return (
-            self.pipeline.weights_digest("unet")
+            self.pipeline.weights_digest(self.family.component)
             if self.pipeline
             else digest([lora_file_of(self.name)])
         )
@@ -69,7 +71,9 @@ class EarlierStudent:
         return asked
 
     def _factors(self, frozen: nn.Module) -> dict[str, LoraFactors]:
-        layers = load_lora(self.family.source, lora_file_of(self.name), frozen_twin(frozen), "unet")
+        layers = load_lora(
+            self.family.source, lora_file_of(self.name), frozen_copy(frozen), self.family.component
+        )
         if any(layer.lora_variant for layer in layers.values()):
             raise ToolkitError(
                 f"--init takes a plain LoRA, and {self.name} is a variant such as DoRA."
@@ -103,16 +107,18 @@ class EarlierStudent:
             for path, factors in self._factors(frozen).items():
                 student.get_submodule(path).weight += factors.update().to(student.device)
             return
-        unet = self.pipeline.load("unet")
-        if unet.config.get("time_cond_proj_dim") and learnable is None:
-            trained = training_of(self.pipeline.load("scheduler"))
+        network = self.pipeline.load(self.family.component)
+        if network.config.get("time_cond_proj_dim") and learnable is None:
+            trained = self.pipeline.training
             low, high = trained.get("guidance_range", (guidance, guidance))
-            bake_guidance(unet, min(max(guidance, low), high))
-        stored, own = unet.state_dict(), student.state_dict()
+            bake_guidance(network, min(max(guidance, low), high))
+        stored, own = network.state_dict(), student.state_dict()
         if GUIDANCE_WEIGHT in own:
             stored.setdefault(GUIDANCE_WEIGHT, own[GUIDANCE_WEIGHT])
         if {k: x.shape for k, x in stored.items()} != {k: x.shape for k, x in own.items()}:
-            raise ToolkitError(f"The U-Net of --init {self.name} is not shaped like the teacher's.")
+            raise ToolkitError(
+                f"The network of --init {self.name} is not shaped like the teacher's."
+            )
         if learnable is not None and stored[GUIDANCE_WEIGHT][:, ~learnable].any():
             raise ToolkitError(
                 f"--init {self.name} reads all guidance features; add --guidance-boost 1."

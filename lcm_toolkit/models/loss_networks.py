@@ -27,7 +27,7 @@ class LogVariance(nn.Linear):
 
 
 class Lpips:
-    """On VGG, with pictures enlarged as the consistency models' authors did."""
+    """On VGG, with images enlarged as the consistency models' authors did."""
 
     def __init__(self, device: torch.device) -> None:
         try:  # the metric around this network reads values back, which a CUDA graph cannot
@@ -40,8 +40,8 @@ class Lpips:
         self.network.requires_grad_(False).eval().to(device)
 
     def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
-        pictures = (
+        images = (
             functional.interpolate(x.expand(-1, 3, -1, -1), LPIPS_SIDE, mode="bilinear")
             for x in (prediction, target)
         )
-        return self.network(*pictures).flatten()
+        return self.network(*images).flatten()

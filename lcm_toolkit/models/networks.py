@@ -1,7 +1,7 @@
-"""Teacher, student, target and critic, built from as few copies of the U-Net as the run allows."""
+"""Teacher, student, target and critic, built from as few copies of the weights as possible."""
 
 import copy
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,78 +9,51 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from lcm_toolkit.diffusion.guidance import Guidance, add_guidance_input, smooth_guidance_features
 from lcm_toolkit.diffusion.randomness import seeded
-from lcm_toolkit.diffusion.samplers import LCM_GRID_SIZE, SAMPLING_STEPS
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
-from lcm_toolkit.models.denoiser import Denoiser, add_guidance_input, smooth_guidance_features
+from lcm_toolkit.families import Family
+from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.models.dropout import Dropout
 from lcm_toolkit.models.earlier_student import EarlierStudent
-from lcm_toolkit.models.families import Family, Flow
-from lcm_toolkit.models.flow_denoiser import FlowDenoiser, flow_scheduler
 from lcm_toolkit.models.lora import with_adapters
-from lcm_toolkit.pipelines.scheduling_flow_map import FlowMapScheduler
 from lcm_toolkit.runtime.attention import kernel_for, set_attention
-from lcm_toolkit.runtime.cpu_kernels import use_cpu_kernels
-from lcm_toolkit.runtime.rewrites import pack_projections
 from lcm_toolkit.runtime.sharding import own_slice, shard
-from lcm_toolkit.runtime.twins import Streamliner, can_fuse
 
 type Weights = dict[str, nn.Parameter]
-# The role, and checkpoint part, of the average that stands for the student.
-EXPORTED = "average"
-
-# An epsilon network's errors reach its clean estimate times 1 / alpha: at most 15 in Stable
-# Diffusion, but 157 at the end of DDPM's linear schedule.
-MAX_ERROR_GAIN = 26
+# The roles, and checkpoint parts, of the student's moving averages.
+TARGET, EXPORTED = "target", "average"
 
 
-def _usual_spacing(schedule: NoiseSchedule) -> int:
-    return math.gcd(len(schedule), max(1, len(schedule) // LCM_GRID_SIZE))
+@dataclass(frozen=True)
+class NetworkSpec:
+    """The networks that a method wants. It follows from settings and configs alone."""
 
+    # How the student is sampled and guided.
+    schedule: NoiseSchedule
+    guidance: Guidance
+    # None for a student that starts from scratch.
+    teacher_guidance: Guidance | None
+    # A rank of 0 trains all weights.
+    lora_rank: int
+    lora_alpha: float
+    # The decay of each moving average of the student, by role.
+    averages: Mapping[str, float]
+    seed: int
+    attention: str
+    sharded: bool
+    # Whether a guidance input learns from its smooth features only.
+    smooth_guidance: bool
+    # Whether a second denoiser learns beside the student.
+    has_critic: bool = False
+    # Whether the student is differentiated in forward mode.
+    takes_tangents: bool = False
+    dropout: float = 0.0
 
-def grid_spacing(family: Family, settings: Any) -> int:
-    """The gap between the timesteps that the student's LCMScheduler chooses from."""
-    if settings.has_own_timesteps:
-        return len(student_schedule(family, settings.lora_rank > 0)) // SAMPLING_STEPS
-    return _usual_spacing(family.schedule)
-
-
-def student_schedule(family: Family, uses_lora: bool) -> NoiseSchedule:
-    """The teacher's schedule, less any last timesteps too noisy for an epsilon student.
-
-    A LoRA file cannot set a scheduler, so it trains on all of them.
-    """
-    schedule = family.schedule
-    if schedule.prediction_type != "epsilon" or (uses_lora and family.loads_lora_files):
-        return schedule
-    usable, spacing = int((schedule.alphas * MAX_ERROR_GAIN >= 1).sum()), _usual_spacing(schedule)
-    return schedule.truncated(usable // spacing * spacing)
-
-
-def training_flow(family: Family, settings: Any) -> FlowMapScheduler:
-    """The path that a flow-map method trains along."""
-    taught: Any = None
-    if settings.teacher:
-        uses_lora = settings.lora_rank > 0
-        taught = family.flow if isinstance(family, Flow) else student_schedule(family, uses_lora)
-    return flow_scheduler(family, settings, taught)
-
-
-def needs_flow_scheduler(family: Family, settings: Any) -> bool:
-    """A diffusion teacher's student that always jumps to data is an LCM, whatever its method."""
-    return isinstance(family, Flow) or settings.reads_end
-
-
-def prepared_student(unet: Any, family: Family, settings: Any) -> Any:
-    """Add the input that it reads besides the teacher's, if any."""
-    if settings.reads_end:
-        projection = add_guidance_input(unet).requires_grad_(True).float()
-        if settings.preset:
-            projection.reset_parameters()  # type: ignore[operator]
-    elif family.reads_text and not settings.lora_rank:
-        # Even at a fixed guidance: its presence stops stock pipelines guiding again.
-        add_guidance_input(unet).requires_grad_(settings.guidance[-1] > settings.guidance[0])
-    return unet
+    def guidance_mask(self) -> Tensor | None:
+        """The guidance features that the student reads, if it learns a range."""
+        span = self.guidance.high - self.guidance.low
+        return smooth_guidance_features(span if self.smooth_guidance else 0) if span else None
 
 
 @dataclass
@@ -97,28 +70,21 @@ class Average:
 
 @dataclass
 class Networks:
+    """All its denoisers share one `unconditional`."""
+
     # With no teacher, the student stands in for it.
     teacher: Denoiser
     student: Denoiser
-    # A second denoiser that learns, for the methods that want one.
     critic: Denoiser | None
     averages: dict[str, Average]
     trainable: Weights
     critic_weights: Weights
-    # The student's network in a form that can be differentiated forwards, for those that do.
+    # The student's network on torch's own kernels, which can be differentiated in forward mode.
     unfused_student: Any
 
     @property
-    def schedule(self) -> NoiseSchedule:
-        return self.student.schedule
-
-    @property
-    def grid_spacing(self) -> int:
-        return self.student.grid_spacing
-
-    @property
     def target(self) -> Denoiser:
-        return self.averages["target"].denoiser if "target" in self.averages else self.student
+        return self.averages[TARGET].denoiser if TARGET in self.averages else self.student
 
     @property
     def exported(self) -> Denoiser:
@@ -127,98 +93,83 @@ class Networks:
 
 def build_networks(
     family: Family,
+    spec: NetworkSpec,
     device: torch.device,
     dtype: torch.dtype,
-    settings: Any,
     start: EarlierStudent | None,
 ) -> Networks:
-    """`settings` are a method's. Frozen weights are held in `dtype`, trainable ones in fp32."""
-    sharded, span, mask = settings.fsdp, settings.guidance[-1] - settings.guidance[0], None
-    if span:
-        mask = smooth_guidance_features(span if settings.guidance_boost > 1 else 0)
-    frozen = _placed(family.source.load("unet", dtype), device) if settings.teacher else None
-    if frozen:
-        pack_projections(frozen)
-    unets = _learners(family, settings, frozen, start, mask)
-    decays = {"target": settings.ema_decay, EXPORTED: settings.exported_average}
-    averaged = [role for role, decay in decays.items() if decay]
-    unets |= {role: copy.deepcopy(unets["student"]).requires_grad_(False) for role in averaged}
-    for unet in () if settings.lora_rank else unets.values():
-        (shard if sharded else _placed)(unet, device)
+    """Frozen weights are held in `dtype`, and trainable ones in fp32."""
+    frozen = None
+    if spec.teacher_guidance:
+        frozen = family.rewriter.place(family.source.load(family.component, dtype), device)
+    roles = _learners(family, spec, frozen, start)
+    roles |= {role: copy.deepcopy(roles["student"]).requires_grad_(False) for role in spec.averages}
+    for network in roles.values():
+        if spec.sharded:
+            shard(network, family.blocks(network), device)
+        elif not spec.lora_rank:
+            family.rewriter.place(network, device)
+    weights = {role: trainable_weights(network) for role, network in roles.items()}
+    for role in spec.averages:
+        weights[role] = {name: roles[role].get_parameter(name) for name in weights["student"]}
 
-    weights = {role: trainable_weights(unet) for role, unet in unets.items()}
-    for role in averaged:
-        weights[role] = {name: unets[role].get_parameter(name) for name in weights["student"]}
-    dropout = Dropout(settings.dropout) if settings.preset and settings.dropout else None
-    kernel = kernel_for(frozen or unets["student"], settings.attention, device, dtype)
-    live = (weight for some in weights.values() for weight in some.values())
-    streamliner = Streamliner(dtype, kernel, can_fuse(device) and not dropout, live)
+    live = [weight for some in weights.values() for weight in some.values()]
+    kernel = kernel_for(frozen or roles["student"], spec.attention, device, dtype)
+    dropout = Dropout(spec.dropout) if spec.dropout else None
+    rewriter = family.rewriter(
+        dtype, kernel, family.rewriter.can_fuse(device) and not dropout, live
+    )
 
-    def streamlined(unet: Any, streamliner: Streamliner = streamliner) -> Any:
-        if unet is frozen or not sharded:  # FSDP hooks into the very modules that it was given
-            unet = streamliner.twin(unet)
-        set_attention(unet, streamliner.kernel)
-        if device.type == "cpu" and not sharded:
-            use_cpu_kernels(unet, dtype)
+    def runnable(role: str, rewriter: Any = rewriter) -> nn.Module:
+        if spec.sharded:  # FSDP hooks into the very modules that it was given
+            set_attention(roles[role], kernel)
+            return roles[role]
+        network = rewriter.for_training(roles[role])
         if dropout:
-            dropout.install(unet)
-        return unet
+            dropout.install(network)
+        return network
 
-    def denoiser(unet: Any, schedule: Any) -> Denoiser:
-        if isinstance(schedule, NoiseSchedule):
-            spacing = grid_spacing(family, settings)
-            return Denoiser(
-                streamlined(unet), family, schedule.to(device), dtype, grid_spacing=spacing
-            )
-        return FlowDenoiser(streamlined(unet), family, schedule.to(device), dtype, dropout=dropout)
-
-    if needs_flow_scheduler(family, settings):
-        student = denoiser(unets["student"], training_flow(family, settings))
-        student.sampling_guidance = settings.sampling_guidance
-    else:
-        student = denoiser(unets["student"], student_schedule(family, settings.lora_rank > 0))
-        student.sampling_guidance = settings.usual_guidance
-        student.guidance_mask = None if mask is None else mask.to(device)
+    mask = spec.guidance_mask()
+    student = Denoiser(runnable("student"), family, spec.schedule, dtype, spec.guidance)
+    student.dropout, student.guidance_mask = dropout, None if mask is None else mask.to(device)
+    teacher = student
+    if frozen and spec.teacher_guidance:
+        network, guidance = rewriter.for_training(frozen), spec.teacher_guidance
+        teacher = Denoiser(network, family, family.schedule, dtype, guidance, student.unconditional)
     return Networks(
-        denoiser(frozen, family.flow if isinstance(family, Flow) else family.schedule)
-        if frozen
-        else student,
+        teacher,
         student,
-        denoiser(unets["critic"], family.schedule) if "critic" in unets else None,
-        {
-            role: Average(replace(student, unet=streamlined(unets[role])), weights[role])
-            for role in averaged
-        },
+        replace(teacher, network=runnable("critic")) if spec.has_critic else None,
+        {x: Average(replace(student, network=runnable(x)), weights[x]) for x in spec.averages},
         weights["student"],
         weights.get("critic", {}),
-        streamlined(unets["student"], streamliner.unfused()) if settings.takes_tangents else None,
+        runnable("student", rewriter.unfused()) if spec.takes_tangents else None,
     )
 
 
 def _learners(
-    family: Family, settings: Any, frozen: Any, start: EarlierStudent | None, mask: Tensor | None
+    family: Family, spec: NetworkSpec, frozen: Any, start: EarlierStudent | None
 ) -> dict[str, Any]:
-    """`mask` marks the guidance features that the student reads."""
-
     def learner() -> Any:
-        if settings.lora_rank:
-            return with_adapters(frozen, settings.lora_rank, settings.lora_alpha)
-        return family.source.load("unet").requires_grad_(True)
+        if spec.lora_rank:
+            return with_adapters(frozen, family.lora_targets, spec.lora_rank, spec.lora_alpha)
+        return family.source.load(family.component).requires_grad_(True)
 
-    with seeded(settings.seed):
-        unets = {"student": prepared_student(learner(), family, settings)}
-        if settings.has_critic_denoiser:
-            unets["critic"] = learner()
-        if start and settings.lora_rank:
-            start.fill_adapters(unets["student"], frozen, settings.lora_alpha / settings.lora_rank)
+    with seeded(spec.seed):
+        student, mask = learner(), spec.guidance_mask()
+        if spec.schedule.reads_end:
+            projection = add_guidance_input(student).requires_grad_(True).float()
+            if not frozen:
+                projection.reset_parameters()
+        elif spec.guidance.kind == "embedded":
+            add_guidance_input(student).requires_grad_(mask is not None)
+        roles = {"student": student} | ({"critic": learner()} if spec.has_critic else {})
+        if start and spec.lora_rank:
+            start.fill_adapters(student, frozen, spec.lora_alpha / spec.lora_rank)
         elif start:
-            start.fill_weights(unets["student"], frozen, settings.usual_guidance, mask)
-    return unets
+            start.fill_weights(student, frozen, spec.guidance.scale, mask)
+    return roles
 
 
 def trainable_weights(network: nn.Module) -> Weights:
     return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-
-
-def _placed(unet: Any, device: torch.device) -> Any:
-    return unet.to(device, memory_format=torch.channels_last)

@@ -9,12 +9,13 @@ from diffusers import DDIMScheduler
 from diffusers.utils.peft_utils import recurse_remove_peft_layers
 
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.families import family_class_of
+from lcm_toolkit.families.ldm_reader import SingleFile
 from lcm_toolkit.files import digest
+from lcm_toolkit.loaders.marks import mark_of
+from lcm_toolkit.loaders.source import LoneModel, ModelSource, lora_file_of
 from lcm_toolkit.models.lora import load_lora
-from lcm_toolkit.models.marks import mark_of
-from lcm_toolkit.models.single_file import SingleFile
-from lcm_toolkit.models.source import WEIGHTED, LoneModel, ModelSource, lora_file_of
-from lcm_toolkit.runtime.precision import rounded_fairly
+from lcm_toolkit.runtime.precision import stochastically_rounded
 from lcm_toolkit.settings import TeacherSettings
 
 SD_LATENT_SCALE = 0.18215  # what an old config leaves unsaid
@@ -47,7 +48,13 @@ class Teacher(ModelSource):
         if settings.vae and Path(settings.vae).is_file():
             self._vae = SingleFile(Path(settings.vae))
         elif settings.vae:
-            self._vae = LoneModel(settings.vae, "vae", self.variants)
+            self._vae = LoneModel(settings.vae, "vae", "AutoencoderKL", self.variants)
+
+    @cached_property
+    def weighted(self) -> list[str]:
+        """The components that a single file, a VAE or a style may supply or change."""
+        family = family_class_of(self)
+        return [x for x in (family.component, "vae", *family.text_encoders) if self.has(x)]
 
     @cached_property
     def styles(self) -> list[tuple[Path, float]]:
@@ -62,7 +69,7 @@ class Teacher(ModelSource):
             return self._vae.load(self, component, dtype)
         if component == "vae" and isinstance(self._vae, LoneModel):
             return self._fitted(self._vae.load(component, dtype))
-        if component not in WEIGHTED:
+        if component not in self.weighted:
             return super().load(component, dtype)
         model = (
             self.file.load(self, component, dtype) if self.file else super().load(component, dtype)
@@ -95,7 +102,7 @@ class Teacher(ModelSource):
             return mark_of(place, [place]) if place.is_file() else mark_of(place.resolve(), files())
 
         settings, vae = self.settings, self._vae
-        own = [x for x in WEIGHTED if self.has(x) and not (x == "vae" and vae)]
+        own = [x for x in self.weighted if not (x == "vae" and vae)]
         marks = {
             "teacher": marked(settings.teacher, lambda: [*self.weight_files(x) for x in own]),
             "style_lora": [marked(x, lambda x=x: [lora_file_of(x)]) for x in settings.style_lora],
@@ -118,7 +125,7 @@ class Teacher(ModelSource):
         return reconfigured(scheduler, changes) if changes else scheduler
 
     def _fitted(self, vae: Any) -> Any:
-        """The U-Net decides how latents are scaled, whatever another VAE's config says."""
+        """The network decides how latents are scaled, whatever another VAE's config says."""
         own = self.config("vae")
         shape = (len(own["block_out_channels"]), own.get("latent_channels", 4))
         if (len(vae.config.block_out_channels), vae.config.latent_channels) != shape:
@@ -132,7 +139,7 @@ class Teacher(ModelSource):
             layer.scale_layer(weight)
             layer.float().merge()
             merged = layer.get_base_layer().weight
-            merged.data = rounded_fairly(merged.data, dtype)
+            merged.data = stochastically_rounded(merged.data, dtype)
             layer.to(dtype)
         recurse_remove_peft_layers(model)
         vars(model).pop("peft_config", None)
@@ -140,21 +147,24 @@ class Teacher(ModelSource):
         model.requires_grad_(False)
 
 
-class WithOtherUnet(Teacher):
-    """A repository that holds only a U-Net, with the other parts of its base."""
+class WithOtherNetwork(Teacher):
+    """A repository that holds only a denoising network, with the other parts of its base."""
 
     def __init__(self, settings: TeacherSettings, name: str | Path) -> None:
         super().__init__(settings)
-        self._unet = LoneModel(name, "unet", self.variants)
-        keys = ("cross_attention_dim", "addition_embed_type")
-        if any(self.config("unet").get(x) != Teacher.config(self, "unet").get(x) for x in keys):
-            raise ToolkitError(f"The U-Net {name} does not fit the base model {self.name}.")
+        family = family_class_of(self)
+        self._component = part = family.component
+        self._network = LoneModel(name, part, str(self.class_name(part)), self.variants)
+        if any(
+            self.config(part).get(x) != Teacher.config(self, part).get(x) for x in family.base_keys
+        ):
+            raise ToolkitError(f"The network {name} does not fit the base model {self.name}.")
 
     def config(self, component: str) -> dict[str, Any]:
-        return self._unet.config(component) if component == "unet" else super().config(component)
+        return (self._network.config if component == self._component else super().config)(component)
 
     def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
-        load = self._unet.load if component == "unet" else super().load
+        load = self._network.load if component == self._component else super().load
         return load(component, dtype)
 
 

@@ -1,1 +1,1 @@
-"""Precision, attention and compilation, shared by training and inference."""
+"""Precision, attention, graphs, tangents and processes."""

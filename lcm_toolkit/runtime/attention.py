@@ -88,18 +88,20 @@ def choose_backend(requested: str, width: int, device: torch.device, dtype: torc
     return "xformers" if faster else "sdpa"
 
 
-def _standard_layers(unet: nn.Module) -> list[Any]:
-    layers = (module for module in unet.modules() if isinstance(module, Attention))
+def _standard_layers(network: nn.Module) -> list[Any]:
+    layers = (module for module in network.modules() if isinstance(module, Attention))
     return [layer for layer in layers if isinstance(layer.processor, AttnProcessor2_0)]
 
 
-def kernel_for(unet: nn.Module, requested: str, device: torch.device, dtype: torch.dtype) -> Kernel:
-    width = next((layer.inner_dim // layer.heads for layer in _standard_layers(unet)), 64)
+def kernel_for(
+    network: nn.Module, requested: str, device: torch.device, dtype: torch.dtype
+) -> Kernel:
+    width = next((layer.inner_dim // layer.heads for layer in _standard_layers(network)), 64)
     is_sdpa = choose_backend(requested, width, device, dtype) == "sdpa"
     return functional.scaled_dot_product_attention if is_sdpa else xformers_attention
 
 
-def set_attention(unet: nn.Module, kernel: Kernel) -> None:
+def set_attention(network: nn.Module, kernel: Kernel) -> None:
     if kernel is xformers_attention:
-        for layer in _standard_layers(unet):
+        for layer in _standard_layers(network):
             layer.set_processor(XformersProcessor())

@@ -54,7 +54,7 @@ def training_precision(
     return "bf16" if cpu_has_fast_bf16() and not small and not fine else "no"
 
 
-def rounded_fairly(values: Tensor, dtype: torch.dtype) -> Tensor:
+def stochastically_rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Round fp32 weights to bf16 up or down in proportion, the same way every time.
 
     Rounded to the nearest, a LoRA's update of under half a step would vanish from every weight.
@@ -84,9 +84,9 @@ def forbid_spilling(device: torch.device) -> None:
     is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
     if device.type == "cuda" and is_windows:
         free, total = torch.cuda.mem_get_info(device)
-        share = (free + torch.cuda.memory_reserved(device)) / total
+        fraction = (free + torch.cuda.memory_reserved(device)) / total
         allowed = torch.cuda.get_per_process_memory_fraction(device.index)
-        torch.cuda.set_per_process_memory_fraction(min(share, allowed), device.index)
+        torch.cuda.set_per_process_memory_fraction(min(fraction, allowed), device.index)
 
 
 def device_memory(device: torch.device) -> int:

@@ -4,6 +4,8 @@ The optimiser and the moving average work on those slices as on ordinary tensors
 here also takes unsharded weights, and then does nothing special.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -11,15 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
-def shard(unet: nn.Module, device: torch.device) -> None:
-    """Shard a U-Net block by block, moving only this process's slices to the device."""
+def shard(network: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
+    """Shard block by block, moving only this process's slices to the device."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    blocks = [
-        block
-        for name, block in unet.named_modules()
-        if name.split(".")[-2:-1] in (["resnets"], ["attentions"])
-    ]
-    for module in (*blocks, unet):
+    for module in (*blocks, network):
         # Gathered weights must never outlive a pass, or an update would miss them.
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
@@ -38,8 +35,8 @@ def gathered(part: Tensor, weight: Tensor) -> Tensor:
     """Put together, on the CPU, a tensor sliced like `weight`. All processes must call it."""
     if isinstance(weight, DTensor) and part.ndim:
         mesh, places = weight.device_mesh, weight.placements
-        spread = DTensor.from_local(part, mesh, places, shape=weight.shape, stride=weight.stride())
-        part = spread.full_tensor()
+        slices = DTensor.from_local(part, mesh, places, shape=weight.shape, stride=weight.stride())
+        part = slices.full_tensor()
     return part.detach().cpu()
 
 

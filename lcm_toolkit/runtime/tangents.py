@@ -1,6 +1,5 @@
 """Exact Jacobian-vector products through a network, in the memory of a forward pass."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,26 +13,35 @@ from torch.overrides import TorchFunctionMode
 SCORES_AT_ONCE = 2**24
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+    **options: Any,
+) -> Tensor:
     """Fused kernels have no forward-mode rule, and the plain one keeps all scores at once."""
-    assert not any(options.values()), "masks, dropout and scales have no rule here"
+    assert not any(options.values()), "dropout, causal masks and grouped queries have no rule here"
     # In fp32, as fused kernels are inside: SD2.1's scores overflow half precision.
     with torch.autocast(query.device.type, enabled=False):
-        output, change = _attention_and_change(
-            *(unpack_dual(x.float()) for x in (query, key, value))
-        )
+        duals = [unpack_dual(x.float()) for x in (query, key, value)]
+        output, change = _attention_and_change(duals, attn_mask, scale or query.shape[-1] ** -0.5)
     return make_dual(output.to(query.dtype), change.to(query.dtype))
 
 
-def _attention_and_change(query: Any, key: Any, value: Any) -> tuple[Tensor, Tensor]:
-    (queries, query_change), (keys, key_change), (values, value_change) = query, key, value
-    keys, scale = keys.transpose(-1, -2), 1 / math.sqrt(queries.shape[-1])
+def _attention_and_change(duals: Any, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    (queries, query_change), (keys, key_change), (values, value_change) = duals
+    if mask is not None:
+        mask = mask if mask.is_floating_point() else mask.float().log()
+        mask = mask.expand(*queries.shape[:-1], -1)
+    keys = keys.transpose(-1, -2)
     count = max(1, SCORES_AT_ONCE // (queries.shape[:-2].numel() * keys.shape[-1]))
     outputs, changes = [], []
     for start in range(0, queries.shape[-2], count):
         part = (..., slice(start, start + count), slice(None))
         some = queries[part] * scale
-        weights = (some @ keys).softmax(-1)
+        weights = (some @ keys if mask is None else some @ keys + mask[part]).softmax(-1)
         outputs.append(weights @ values)
         moved = 0 if query_change is None else (query_change[part] * scale) @ keys
         if key_change is not None:

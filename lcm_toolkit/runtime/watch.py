@@ -1,4 +1,4 @@
-"""Whether a twin can stand for a network, and whether the network has changed since."""
+"""Whether a rewritten copy can stand for a network, and whether the network has changed since."""
 
 import copy
 from collections.abc import Collection
@@ -51,8 +51,16 @@ def is_understood(network: nn.Module) -> bool:
     weights = dict(network.named_parameters())
     devices = {weight.device for weight in weights.values()}
     dtypes = {weight.dtype for name, weight in weights.items() if ".lora_" not in name}
-    is_plain = all(type(x) is nn.Parameter and not x.is_meta for x in weights.values())
+    is_plain = has_plain_weights(network) and not any(x.is_meta for x in weights.values())
     return is_plain and len(devices) == len(dtypes) == 1
+
+
+def has_plain_weights(network: nn.Module) -> bool:
+    """Quantised weights are tensor subclasses, integers or 8-bit floats."""
+    return all(
+        type(x) is nn.Parameter and x.is_floating_point() and x.itemsize > 1
+        for x in network.parameters()
+    )
 
 
 def _is_stock(module: Any) -> bool:
@@ -131,7 +139,7 @@ def _checksum(weight: Tensor) -> Tensor:
 class Watch:
     """Notices a change to a network, in well under a millisecond per thousand layers.
 
-    A twin follows edits to the weights that it shares. `copied` are the addresses of the others.
+    A copy follows edits to the weights that it shares. `copied` are the others' addresses.
     """
 
     def __init__(self, network: nn.Module, copied: Collection[int]) -> None:

@@ -5,23 +5,13 @@ import time
 
 import torch
 
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.families import Condition, Family
+from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.runtime.precision import synchronize
 from lcm_toolkit.settings import TrainSettings
 
-PASSES_PER_DECODE = 3
-
-
-def passes_per_sample(settings: MethodSettings, family: Family) -> float:
-    """What a step costs for each sample of its batch, in U-Net forward passes."""
-    decodes = settings.decodes_per_sample if family.image_components else 0
-    return settings.passes_per_sample + decodes * PASSES_PER_DECODE
-
 
 class Budget:
-    """The clock of one run's work, carried over from its earlier sittings."""
+    """The clock of one run's work. A resumed run carries it on."""
 
     def __init__(self, settings: TrainSettings, seconds_spent: float) -> None:
         self.settings = settings
@@ -39,11 +29,13 @@ class Budget:
 
 
 @torch.no_grad()
-def seconds_per_pass(teacher: Denoiser, noise: torch.Tensor, condition: Condition) -> float:
-    """A warm forward pass over one sample, from which the pace of training is estimated."""
-    timesteps = teacher.noisiest(len(noise))
+def seconds_per_forward(encoder: Encoder, count: int) -> float:
+    """The teacher's warm time per sample in a batch of `count`, from which a pace is estimated."""
+    teacher, condition = encoder.teacher, encoder.condition([""] * count)
+    x = torch.zeros(count, *teacher.family.latent_shape(encoder.resolution), device=teacher.device)
+    t = teacher.schedule.levels[-1].repeat(count).to(x.device)
     for _ in range(2):
         started = time.perf_counter()
-        teacher(noise, timesteps, condition)
-        synchronize(noise.device)
-    return (time.perf_counter() - started) / len(noise)
+        teacher(x, t, condition)
+        synchronize(x.device)
+    return (time.perf_counter() - started) / count

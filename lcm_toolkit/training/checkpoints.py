@@ -22,7 +22,7 @@ from lcm_toolkit.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 QUALITY, DIVERSITY = "patch_distance", "diversity"
-# A student has collapsed when its seeds differ by less than this share of the teacher's.
+# A student has collapsed when its seeds differ by less than this fraction of the teacher's.
 COLLAPSED_BELOW = 0.5
 
 

@@ -16,7 +16,9 @@ from lcm_toolkit.console import progress, say
 from lcm_toolkit.errors import Interrupted, ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import save_sheet
-from lcm_toolkit.training.budget import Budget, passes_per_sample
+from lcm_toolkit.methods.base import Progress
+from lcm_toolkit.runtime.distributed import all_gather, broadcast
+from lcm_toolkit.training.budget import Budget
 from lcm_toolkit.training.checkpoints import Checkpoints, State, standing
 from lcm_toolkit.training.stepper import Stepper
 from lcm_toolkit.training.validation import Validator
@@ -25,12 +27,12 @@ BURST_SECONDS = 1.0
 # More than fp16's loss scale needs to come down from its start.
 MAX_BAD_STEPS = 20
 MIN_CHECKPOINT_SECONDS = 60
-CHECKPOINT_TIME_SHARE = 0.03
+CHECKPOINT_TIME_FRACTION = 0.03
 
 
 @dataclass
 class Orders:
-    """What the leading process decides after a burst, since only its clock counts."""
+    """What the main process decides after a burst, since only its clock counts."""
 
     total_steps: int
     burst: int = 1
@@ -48,9 +50,13 @@ class Loop:
     ) -> None:
         self.stepper, self.validator, self.checkpoints = stepper, validator, checkpoints
         self.state, self.budget = state, budget
-        self.settings, self.team, self.folder = stepper.settings, stepper.team, checkpoints.run
-        # The leader saves alone, unless the others hold slices of the student.
-        self._holds_weights = self.team.leads or self.settings.fsdp
+        self.settings, self.accelerator, self.folder = (
+            stepper.settings,
+            stepper.accelerator,
+            checkpoints.run,
+        )
+        # The main process saves alone, unless the others hold slices of the student.
+        self._holds_weights = self.accelerator.is_main_process or self.settings.fsdp
         self._bad_steps: list[str] = []
         self._next_checkpoint = time.monotonic() + MIN_CHECKPOINT_SECONDS
         self._seconds_per_step = 0.0
@@ -65,13 +71,13 @@ class Loop:
             while state.step < orders.total_steps:
                 previous = state.step
                 row = self._burst(orders)
-                orders = self.team.leader_says(self._plan(state.step - previous))
+                orders = broadcast(self._plan(state.step - previous))
                 bar.total = orders.total_steps
                 pace, loss = row["samples_per_second"], row["loss"] or math.nan
                 bar.set_postfix_str(f"{pace:.3g} samples/s, loss {loss:.4f}", refresh=False)
                 bar.update(state.step - previous)
                 self._stop_if_broken(last=state.step >= orders.total_steps)
-                if received := [number for some in self.team.gather(signals) for number in some]:
+                if received := [number for some in all_gather(signals) for number in some]:
                     self._checkpoint()
                     raise Interrupted(received[0], state.step)
                 if orders.checkpoint or state.step >= orders.total_steps:
@@ -81,7 +87,7 @@ class Loop:
         if state.skipped_steps:
             say(f"{state.skipped_steps} steps were skipped for non-finite gradients.")
         comparison = self._validate(final=True)
-        chosen = self.team.leader_says(self.checkpoints.chosen() if self.team.leads else 0)
+        chosen = broadcast(self.checkpoints.chosen() if self.accelerator.is_main_process else 0)
         if chosen == state.step or not self.validator:
             return comparison
         self.stepper.restore(self.checkpoints, self.checkpoints.state(chosen))
@@ -93,17 +99,15 @@ class Loop:
         for every in filter(None, (settings.checkpoint_every, settings.validate_every)):
             stops.append((state.step // every + 1) * every)
         steps = range(state.step, min(stops))
-        queued, shares = [], []
-        for step in steps:
-            queued.append(self.stepper.step(step, orders.total_steps))
-            shares.append(self.stepper.method.rate_share("student"))
-        figures = self._collect(queued)
+        progresses = [Progress(step, orders.total_steps) for step in steps]
+        queued = list(map(self.stepper.step, progresses))
+        metrics = self._collect(queued)
 
         seconds = (time.perf_counter() - started) / len(steps)
         self._seconds_per_step = (seconds + (self._seconds_per_step or seconds)) / 2
         state.step, state.seconds = steps.stop, self.budget.spent
         rows = []
-        for step, share, values in zip(steps, shares, figures, strict=True):
+        for at, values in zip(progresses, metrics, strict=True):
             self._note_health(values)
             measured = {
                 name: value if math.isfinite(value) else None
@@ -111,18 +115,19 @@ class Loop:
                 if not name.startswith("broken/")
             }
             pace = {
-                "learning_rate": share * settings.learning_rate,
+                "learning_rate": self.stepper.method.lr_multiplier("student", at)
+                * settings.learning_rate,
                 "samples_per_second": settings.batch_size / seconds,
             }
-            rows.append({"step": step + 1, **measured, **pace})
+            rows.append({"step": at.step + 1, **measured, **pace})
         self._log(rows)
         return rows[-1]
 
-    def _collect(self, figures: list[dict[str, Tensor]]) -> list[dict[str, float]]:
-        """Sum the processes' shares and bring them to the host: a burst's only wait."""
-        shares = torch.stack([value for row in figures for value in row.values()])
-        sums = iter(self.team.accelerator.reduce(shares, "sum").tolist())
-        return [{name: next(sums) for name in row} for row in figures]
+    def _collect(self, metrics: list[dict[str, Tensor]]) -> list[dict[str, float]]:
+        """Sum the processes' parts and bring them to the host: a burst's only wait."""
+        parts = torch.stack([value for row in metrics for value in row.values()])
+        sums = iter(self.accelerator.reduce(parts, "sum").tolist())
+        return [{name: next(sums) for name in row} for row in metrics]
 
     def _note_health(self, values: dict[str, float]) -> None:
         if all(math.isfinite(x) for name, x in values.items() if name.endswith("grad_norm")):
@@ -146,11 +151,9 @@ class Loop:
 
     def _plan(self, steps_taken: int) -> Orders:
         settings, step = self.settings, self.state.step
-        final_passes = self.validator.final_passes if self.validator else 0
-        passes = passes_per_sample(settings, self.stepper.networks.student.family)
-        reserved = (
-            final_passes * (self.team.size if settings.fsdp else 1) / (passes * settings.batch_size)
-        )
+        final_forwards = self.validator.final_forwards if self.validator else 0
+        final_forwards *= self.accelerator.num_processes if settings.fsdp else 1
+        reserved = final_forwards / (self.stepper.method.forwards_per_sample * settings.batch_size)
         every = settings.checkpoint_every
         return Orders(
             self.budget.total_steps(step, self._seconds_per_step, reserved),
@@ -173,32 +176,32 @@ class Loop:
         step = self.state.step
         self.stepper.graphs.release()
         scores, comparison = self.validator.run(final)
-        if self.team.leads:
+        if self.accelerator.is_main_process:
             save_sheet(comparison, self.folder.path / "sheets" / f"step-{step:07d}.png")
         self._log([{"step": step, **scores}])
-        if self.team.leader_says(standing(scores) < self._best) or final:
+        if broadcast(standing(scores) < self._best) or final:
             self._best = min(standing(scores), self._best)
             self._checkpoint()
         return comparison
 
     def _checkpoint(self) -> None:
         started, state = time.monotonic(), self.state
-        is_new = self.team.leader_says(state.step not in self.checkpoints.steps())
+        is_new = broadcast(state.step not in self.checkpoints.steps())
         parts = self.stepper.tensors() if is_new and self._holds_weights else {}
-        if self.team.leads and is_new:
+        if self.accelerator.is_main_process and is_new:
             state.loss_scaler = self.stepper.scaler.state_dict()
             self.checkpoints.save(state, parts)
-            pause = (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
+            pause = (time.monotonic() - started) / CHECKPOINT_TIME_FRACTION
             self._next_checkpoint = time.monotonic() + max(MIN_CHECKPOINT_SECONDS, pause)
-        if self.team.leads:
+        if self.accelerator.is_main_process:
             self.checkpoints.prune(self.settings.keep_checkpoints)
 
     def _log(self, rows: list[dict[str, Any]]) -> None:
-        if self.team.leads:
+        if self.accelerator.is_main_process:
             self.folder.log(rows)
             for row in rows:
                 values = {k: v for k, v in row.items() if k != "step" and v is not None}
-                self.team.accelerator.log(values, step=row["step"])
+                self.accelerator.log(values, step=row["step"])
 
 
 @contextmanager

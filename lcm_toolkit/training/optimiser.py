@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 lazy from bitsandbytes.optim import AdamW8bit
 
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.models.denoiser import GUIDANCE_WEIGHT
+from lcm_toolkit.diffusion.guidance import GUIDANCE_WEIGHT
+from lcm_toolkit.methods.base import Method
 from lcm_toolkit.runtime.sharding import gathered, is_sharded, own_slice, sliced
 from lcm_toolkit.training.muon import Muon
 
@@ -23,23 +23,20 @@ class Optimiser:
     def __init__(
         self,
         parameters: dict[str, nn.Parameter],
-        settings: MethodSettings,
+        method: Method,
         player: str,
         scaler: torch.amp.GradScaler,
     ) -> None:
-        self.parameters, self.max_grad_norm, self.scaler = (
-            parameters,
-            settings.max_grad_norm,
-            scaler,
-        )
+        settings, self.parameters, self.scaler = method.settings, parameters, scaler
+        self.max_grad_norm = settings.max_grad_norm
         self.slices = {name: own_slice(p) if is_sharded(p) else p for name, p in parameters.items()}
         self.sharded = any(map(is_sharded, parameters.values()))
         by_rate = defaultdict(list)
         for name, part in self.slices.items():
             boost = settings.guidance_boost if name == GUIDANCE_WEIGHT else 1
-            by_rate[boost * settings.peak_rate(player)].append(part)
+            by_rate[boost * method.peak_learning_rate(player)].append(part)
         groups = [
-            {"params": parts, "peak": rate, "betas": settings.adam_betas(player)}
+            {"params": parts, "peak": rate, "betas": method.adam_betas(player)}
             for rate, parts in by_rate.items()
         ]
         self.inner = self._create(groups, settings.weight_decay)
@@ -56,7 +53,7 @@ class Optimiser:
     def _create(self, groups: list[dict[str, Any]], weight_decay: float) -> Any:
         return torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
 
-    def step(self, share: float) -> Tensor:
+    def step(self, lr_multiplier: float) -> Tensor:
         """Apply the mean of the processes' gradients unless it is non-finite; return its norm."""
         if self.sharded:
             for name, parameter in self.parameters.items():
@@ -72,7 +69,7 @@ class Optimiser:
             torch.distributed.all_reduce(norm.square_())
             norm.sqrt_()
         for group in self.inner.param_groups:
-            group["lr"] = share * group["peak"]
+            group["lr"] = lr_multiplier * group["peak"]
         self._update(norm)
         self.forget_gradients()
         return norm

@@ -1,69 +1,62 @@
 """All that can be settled about a run from configs alone, including whether it can work."""
 
 import os
-import pkgutil
 from functools import cached_property
 from importlib.util import find_spec
+from typing import Any
 
 from lcm_toolkit.console import gibibytes, plural
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.data.classes import labelled
+from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.data.examples import Dataset, Example
 from lcm_toolkit.data.sources import default_prompts, read_dataset
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.base import Method
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.methods.defaults import resolve, size_of
-from lcm_toolkit.methods.flow_settings import FlowMapSettings
+from lcm_toolkit.families import family_of
+from lcm_toolkit.methods import METHODS
 from lcm_toolkit.models.earlier_student import EarlierStudent
-from lcm_toolkit.models.families import family_of
-from lcm_toolkit.models.networks import build_networks
-from lcm_toolkit.models.presets import source_of
+from lcm_toolkit.models.networks import Networks, build_networks
+from lcm_toolkit.runtime.distributed import start_accelerator
 from lcm_toolkit.runtime.precision import DTYPES, device_memory, forbid_spilling, training_precision
-from lcm_toolkit.runtime.team import Team
-from lcm_toolkit.runtime.twins import can_fuse
-from lcm_toolkit.training.footprint import Footprint
-from lcm_toolkit.training.record import RunRecord
+from lcm_toolkit.runtime.size import size_of
+from lcm_toolkit.settings import TrainSettings
+from lcm_toolkit.training.memory import MemoryEstimate
 from lcm_toolkit.training.run_folder import as_yaml
 
 
 class Plan:
-    def __init__(self, requested: MethodSettings, earlier: RunRecord | None = None) -> None:
-        self._requested = requested
-        kept = earlier.defaults() if earlier and earlier.method == requested.method else {}
-        if "latent_shift" in kept.keys() - requested.model_fields_set:
-            requested = requested.model_copy(update={"latent_shift": kept["latent_shift"]})
-        if isinstance(requested, FlowMapSettings) and requested.model and requested.labels:
-            requested = requested.model_copy(
-                update={"classes": requested.classes or self._labelled[1] or None}
-            )
-        self.family = family = family_of(source_of(requested))
-        self.team = team = Team(requested.report_to, str(requested.output / "logs"))
+    """`inherited` are the defaults that a resumed run started with."""
+
+    def __init__(self, requested: TrainSettings, inherited: dict[str, Any] | None = None) -> None:
+        self._requested, method_class = requested, METHODS[requested.method]
+        values = (inherited or {}) | requested.model_dump(exclude_unset=True)
+        if values.get("model") and values.get("labels", True) and not values.get("classes"):
+            values["classes"] = self._labelled[1] or None
+        requested = requested.parse(values)
+        self.family = family = family_of(method_class.source(requested))
+        self.accelerator = start_accelerator(requested.report_to, str(requested.output / "logs"))
+        self.device, self.processes = self.accelerator.device, self.accelerator.num_processes
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # "no" is also its default
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
-        small, fine = size_of(family) == "small", requested.takes_small_differences
-        precision = training_precision(asked, team.device, small, fine)
+        small, fine = size_of(family.skeleton) == "small", method_class.takes_small_differences
+        precision = training_precision(asked, self.device, small, fine)
         # A resumed run has its student in a checkpoint, and no need for the one it started from.
         self.start = (
-            EarlierStudent(requested.init, family) if requested.init and not earlier else None
+            EarlierStudent(requested.init, family) if requested.init and not inherited else None
         )
-        settings = resolve(requested, family, kept, self.start).model_copy(
-            update={"mixed_precision": precision}
-        )
-        self.settings, self.dtype = settings, DTYPES[precision]
+        requested = requested.model_copy(update={"mixed_precision": precision})
+        self.settings = settings = method_class.resolve(requested, family, self.start)
+        self.method, self.dtype = method_class(settings, family), DTYPES[precision]
         family.source.variants.half = precision != "no" and settings.lora_rank > 0
-        family.source.variants.chosen |= earlier.variants if earlier else {}
 
-        self.method_class: type[Method] = pkgutil.resolve_name(settings.implementation)
-        self.method_class.check(settings, family)
         self._check_processes()
-        extras = self.method_class.extras(settings, family, self.dtype)
-        widens = team.device.type == "cuda" and precision != "no" and not can_fuse(team.device)
-        self.footprint = Footprint.of(settings, family, self.dtype, team.size, extras, widens)
-        forbid_spilling(team.device)
-        self.memory = device_memory(team.device) // (team.size if team.device.type == "cpu" else 1)
-        self.layout = self.footprint.layout(settings, self.memory, team.size)
+        self.estimate = MemoryEstimate.of(self.method, self.device, self.dtype, self.processes)
+        forbid_spilling(self.device)
+        self.memory = device_memory(self.device) // (
+            self.processes if self.device.type == "cpu" else 1
+        )
+        self.layout = self.estimate.layout(self.method, self.memory, self.processes)
         self.cache = Cache(settings.cache_dir)
 
     @cached_property
@@ -75,7 +68,7 @@ class Plan:
         return labelled(self._images, str(self._requested.data))
 
     def dataset(self) -> Dataset:
-        """A teacher draws its own images where none are given."""
+        """A teacher generates its own images where none are given."""
         family, data = self.family, self.settings.data
         if family.reads_text:
             return read_dataset(data or default_prompts(family.source), True, self.settings.seed)
@@ -86,22 +79,20 @@ class Plan:
         dataset, found = self._labelled
         if not found:
             raise ToolkitError(f"This model has classes, but {data} has no folder for each.")
-        family.prompt_encoder(self.team.device, self.dtype)(found)  # refuses unknown classes
+        family.prompt_encoder(self.device, self.dtype)(found, False)  # refuses unknown classes
         return dataset
 
     def _check_processes(self) -> None:
-        settings, processes = self.settings, self.team.size
+        settings, processes, group = self.settings, self.processes, self.method.group_size
         eight_bit = settings.optimizer == "adamw-8bit"
         if settings.batch_size < processes:
             raise ToolkitError(f"--batch-size must be at least the {processes} processes.")
-        if (group := settings.samples_per_group) > 1 and (
-            settings.batch_size % group or settings.batch_size < group * processes
-        ):
+        if settings.batch_size % group or settings.batch_size < group * processes:
             raise ToolkitError(
                 f"--batch-size must be a multiple of the group size {group}, with a group or more "
                 "for each process; change it, or the group size's own flag."
             )
-        if (settings.device_batch_size or group) < settings.smallest_pass:
+        if (settings.device_batch_size or group) < self.method.smallest_micro_batch:
             raise ToolkitError(f"--device-batch-size must be at least the group size {group}.")
         if eight_bit and not find_spec("bitsandbytes"):
             raise ToolkitError("8-bit Adam needs bitsandbytes; install the 8bit extra.")
@@ -111,10 +102,10 @@ class Plan:
             raise ToolkitError("--fsdp works with plain AdamW, in bf16 or fp32.")
 
     def check_disk(self, samples_to_cache: int, checkpoints_present: int) -> None:
-        footprint, settings = self.footprint, self.settings
-        output = footprint.run_folder(settings) - checkpoints_present * footprint.checkpoint
+        estimate, settings = self.estimate, self.settings
+        output = estimate.run_folder(settings) - checkpoints_present * estimate.checkpoint
         needs = {
-            "--cache-dir": (self.cache.folder, samples_to_cache * footprint.cache_per_sample),
+            "--cache-dir": (self.cache.folder, samples_to_cache * estimate.cache_per_sample),
             "--output": (settings.output, output),
         }
         for name, (path, size) in needs.items():
@@ -126,35 +117,36 @@ class Plan:
 
     def summary(self) -> tuple[str, str]:
         """What the run starts from, and a description of it."""
-        family, preset = self.family, self.settings.preset
-        described = f"{preset or family.name}, {size_of(family)}, {family.summary()}"
-        return "model" if preset else "teacher", described
+        family = self.family
+        kind, name = (
+            ("teacher", family.name) if self.settings.teacher else ("model", family.source.name)
+        )
+        return kind, f"{name}, {size_of(family.skeleton)}, {family.summary()}"
 
     def describe(self) -> str:
-        settings, footprint, layout = self.settings, self.footprint, self.layout
+        settings, estimate, layout = self.settings, self.estimate, self.layout
         checkpointing = "with" if layout.gradient_checkpointing else "without"
         return (
             f"{as_yaml(settings)}"
             f"# {': '.join(self.summary())}\n"
-            f"# estimated memory: {gibibytes(footprint.peak(layout))} of {gibibytes(self.memory)} "
-            f"({gibibytes(footprint.weights)} weights and optimiser; "
-            f"{plural(layout.device_batch_size, 'sample')} per pass, "
+            f"# estimated memory: {gibibytes(estimate.peak(layout))} of {gibibytes(self.memory)} "
+            f"({gibibytes(estimate.weights)} weights and optimiser; "
+            f"{plural(layout.device_batch_size, 'sample')} per micro-batch, "
             f"{checkpointing} gradient checkpointing)\n"
-            f"# estimated disk: {gibibytes(footprint.run_folder(settings))} in the output, and "
-            f"{gibibytes(1000 * footprint.cache_per_sample)} of cache per 1,000 images"
+            f"# estimated disk: {gibibytes(estimate.run_folder(settings))} in the output, and "
+            f"{gibibytes(1000 * estimate.cache_per_sample)} of cache per 1,000 images"
         )
 
-    def shrink_batch(self, steps: int) -> None:
-        """Fit a default batch size to a time limit that would buy this many steps of it."""
-        if "batch_size" in self._requested.model_fields_set:
-            return
-        size = self.settings.batch_size_for(steps, self.team.size)
-        self.settings = self.settings.model_copy(update={"batch_size": size})
-        self.layout = self.footprint.layout(self.settings, self.memory, self.team.size)
+    def build_networks(self) -> Networks:
+        """The first step that needs weights."""
+        return build_networks(self.family, self.method.spec, self.device, self.dtype, self.start)
 
-    def build_method(self) -> Method:
-        """Load the U-Net: the first step that needs weights."""
-        networks = build_networks(
-            self.family, self.team.device, self.dtype, self.settings, self.start
+    def prepare(self, networks: Networks) -> Encoder:
+        """Give the method its networks, and return their encoder."""
+        method, settings = self.method, self.settings
+        bucket_step = self.family.bucket_step if settings.aspect_buckets else 0
+        encoder = Encoder(
+            networks.teacher, self.cache, settings.resolution, bucket_step, method.extra_text_model
         )
-        return self.method_class(self.settings, networks)
+        method.prepare(networks, encoder.negative)
+        return encoder

@@ -1,30 +1,28 @@
-"""Encoding or drawing as many samples as the run will use, shared among its processes."""
+"""Encoding or generating as many samples as the run will use, shared among its processes."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 
+from accelerate import PartialState
+
 from lcm_toolkit.console import gibibytes, plural, progress, say
-from lcm_toolkit.data.encoding import (
-    Encoded,
-    Encoder,
-    chunk_size,
-)
+from lcm_toolkit.data.encoding import Encoded, Encoder, chunk_size
 from lcm_toolkit.data.examples import Dataset, Example
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.runtime.team import Team
+from lcm_toolkit.runtime.distributed import all_gather
 from lcm_toolkit.settings import TrainSettings
 
-# Drawing a picture costs several training samples, so each is trained on this often.
-DRAWN_REUSE = 8
-# The most of --max-minutes that may go to encoding or drawing.
-TIME_SHARE = 0.25
+# Generating an image costs several training samples, so each is trained on this often.
+GENERATED_REUSE = 8
+# The most of --max-minutes that may go to encoding or generating.
+TIME_FRACTION = 0.25
 LISTED_SKIPS = 10
 
 
 def samples_wanted(settings: TrainSettings, dataset: Dataset, samples_used: int) -> int:
     if not dataset.has_images:
-        return min(samples_used, settings.max_samples or math.ceil(samples_used / DRAWN_REUSE))
+        return min(samples_used, settings.max_samples or math.ceil(samples_used / GENERATED_REUSE))
     available = samples_used if dataset.rest else len(dataset.examples)
     return min(samples_used, available, settings.max_samples or samples_used)
 
@@ -39,31 +37,29 @@ def prepare(
     settings: TrainSettings,
     dataset: Dataset,
     encoder: Encoder,
-    team: Team,
     wanted: int,
     at_least: int,
     out_of_time: Callable[[], bool],
 ) -> Encoded:
     """Running out of time ends it early, but never below `at_least` samples."""
-    examples = in_order(dataset, settings.seed)
+    examples, process = in_order(dataset, settings.seed), PartialState()
     size = chunk_size(settings.resolution, reading=dataset.has_images)
 
     def encode(chunk: list[Example], first: int) -> Encoded:
         if dataset.has_images:
             return encoder.encode_images(chunk)
         numbers = range(first, first + len(chunk))
-        return encoder.draw_images([example.text() for example in chunk], numbers, settings)
+        return encoder.generate_images(chunk, numbers, settings)
 
     total, position, late = Encoded(), 0, False
-    with progress("Encoding" if dataset.has_images else "Drawing", wanted, unit="image") as bar:
+    with progress("Encoding" if dataset.has_images else "Generating", wanted, unit="image") as bar:
         while not (late and len(total.samples) >= at_least):
-            count = min(size * team.size, wanted - len(total.samples))
+            count = min(size * process.num_processes, wanted - len(total.samples))
             if not (taken := list(itertools.islice(examples, count))):
                 break
-            start = team.rank * size
-            mine = encode(chunk := taken[start : start + size], position + start)
-            mine.digests = [example.digest() for example in chunk]
-            for part, part_late in team.gather((mine, out_of_time())):
+            start = process.process_index * size
+            mine = encode(taken[start : start + size], position + start)
+            for part, part_late in all_gather((mine, out_of_time())):
                 total.samples += part.samples
                 total.digests += part.digests
                 total.repeats += part.repeats
@@ -83,7 +79,7 @@ def _summarise(total: Encoded, dataset: Dataset, encoder: Encoder) -> None:
     if not total.samples:
         raise ToolkitError(f"--data holds no usable image; the first is {skipped[0]}.")
     listed = f"{len(dataset.examples):,}{' or more' if dataset.rest else ''}"
-    origin = f"of {listed} images" if dataset.has_images else "drawn images"
+    origin = f"of {listed} images" if dataset.has_images else "generated images"
     keys = {key for sample in total.samples for key in (sample.latent, sample.text) if key}
     say(
         f"Training on {len(total.samples):,} {origin}; {gibibytes(encoder.cache.size_of(keys))} "

@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.methods.settings import brought_up_to_date
-from lcm_toolkit.models.families import Family
-from lcm_toolkit.models.marks import relocated
-from lcm_toolkit.models.source import WEIGHTED
+from lcm_toolkit.families import Family
+from lcm_toolkit.families.sdxl import StableDiffusionXL
+from lcm_toolkit.loaders.marks import relocated
 from lcm_toolkit.models.teacher import Teacher
-from lcm_toolkit.settings import flag
+from lcm_toolkit.settings import TrainSettings, flag
 
 FORMAT_VERSION = 2
 # These change how or for how long a run goes, and so may differ when it resumes.
@@ -53,8 +51,8 @@ class RunRecord:
     cards: list[str] = field(default_factory=list)
 
     def defaults(self) -> dict[str, Any]:
-        chosen, values = ADJUSTABLE | set(self.given), brought_up_to_date(self.settings)
-        return {name: value for name, value in values.items() if name not in chosen}
+        chosen = ADJUSTABLE | set(self.given)
+        return {name: value for name, value in self.settings.items() if name not in chosen}
 
     def has_budget_of(self, other: RunRecord) -> bool:
         return all(self.settings[k] == other.settings[k] for k in ("max_steps", "max_minutes"))
@@ -68,7 +66,7 @@ class RunRecord:
             if name in self.settings
         }
 
-    def restate(self, command: MethodSettings, samples: int) -> MethodSettings:
+    def restate(self, command: TrainSettings, samples: int) -> TrainSettings:
         """Read a command, such as one with the run's config.yaml, as the one that started it.
 
         `samples` is the number that the run has trained on so far.
@@ -136,15 +134,17 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if settings.get("model"):
         settings["latent_shift"] = 0.0
     stored["inputs"] = {name: [stored.pop(f"{name}_digest")] for name in ("teacher", "data")}
-    return stored | {"variants": dict.fromkeys(WEIGHTED, "full")}
+    weighted = (StableDiffusionXL.component, "vae", *StableDiffusionXL.text_encoders)
+    return stored | {"variants": dict.fromkeys(weighted, "full")}
 
 
-def model_inputs(settings: MethodSettings, family: Family) -> Inputs:
+def model_inputs(settings: TrainSettings, family: Family) -> Inputs:
     """The digests of all that a student is exported with."""
     source, inputs = family.source, {"teacher": [family.digest()]}
     if isinstance(source, Teacher):
-        own = source.fingerprint("unet", *(() if settings.vae else family.image_components))
-        zeros = str(source.index.get("force_zeros_for_empty_prompt"))
-        inputs["teacher"] += [own, family.prompt_digest(), zeros]
+        own = source.fingerprint(
+            family.component, *(() if settings.vae else family.image_components)
+        )
+        inputs["teacher"] += [own, family.prompt_digest(), str(family.prompt_options())]
         inputs |= {"style_lora": [source.style_digest]} if source.styles else {}
     return inputs | ({"vae": [source.fingerprint("vae")]} if settings.vae else {})

@@ -1,4 +1,4 @@
-"""A training run from start to end: preparation, the loop, and the handover."""
+"""A training run from start to end: preparation, the loop, and the export."""
 
 import gc
 import hashlib
@@ -15,17 +15,16 @@ from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.files import write_text
-from lcm_toolkit.methods.base import Method
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.methods.defaults import size_of
-from lcm_toolkit.methods.settings import training_settings
+from lcm_toolkit.methods import training_settings
 from lcm_toolkit.models.earlier_student import EarlierStudent
-from lcm_toolkit.models.networks import Networks
+from lcm_toolkit.runtime.distributed import all_gather, broadcast
 from lcm_toolkit.runtime.precision import device_name
+from lcm_toolkit.runtime.size import size_of
+from lcm_toolkit.settings import TrainSettings
 from lcm_toolkit.training import preparation
-from lcm_toolkit.training.budget import Budget, passes_per_sample, seconds_per_pass
+from lcm_toolkit.training.budget import Budget, seconds_per_forward
 from lcm_toolkit.training.checkpoints import Checkpoints, State
-from lcm_toolkit.training.handover import finish_run, push_run, restore_student, upload_for
+from lcm_toolkit.training.export import finish_run, push_run, restore_student, upload_for
 from lcm_toolkit.training.loop import Loop
 from lcm_toolkit.training.plan import Plan
 from lcm_toolkit.training.record import LOCATIONS, RunRecord, model_inputs
@@ -42,7 +41,7 @@ def train(method: str, config: str | Path | None = None, **settings: Any) -> Pat
     return run_training(training_settings(method, config, **settings))
 
 
-def run_training(requested: MethodSettings) -> Path:
+def run_training(requested: TrainSettings) -> Path:
     if requested.dry_run:
         print(Plan(requested).describe())
     else:
@@ -51,7 +50,7 @@ def run_training(requested: MethodSettings) -> Path:
 
 
 class Run:
-    def __init__(self, requested: MethodSettings) -> None:
+    def __init__(self, requested: TrainSettings) -> None:
         self.folder = RunFolder(requested.output)
         self.checkpoints = Checkpoints(self.folder)
         earlier = self._earlier_run()
@@ -60,12 +59,16 @@ class Run:
             command = earlier.restate(
                 requested, self.checkpoints.state(steps[-1]).samples if steps else 0
             )
-        self.plan = plan = Plan(command, earlier)
-        self.family, self.team = plan.family, plan.team
-        plan.footprint.check_fits(self.settings, plan.memory)
-
+        is_continued = earlier and earlier.method == requested.method
+        plan = Plan(command, earlier.defaults() if earlier and is_continued else None)
+        plan.family.source.variants.chosen |= earlier.variants if earlier else {}
+        plan.estimate.check_fits(plan.settings, plan.memory)
         self.dataset = plan.dataset()
-        inputs = model_inputs(self.settings, self.family) | plan.method_class.inputs(self.settings)
+        self.plan = plan = plan if earlier else _fitted_to_time(plan, command)
+        self.settings, self.method, self.family = plan.settings, plan.method, plan.family
+        self.accelerator = plan.accelerator
+
+        inputs = model_inputs(self.settings, self.family) | self.method.inputs()
         inputs["data"] = [self.dataset.digest()]
         # A resumed run has no need for the student that it started from, so that may be gone.
         if (init := requested.init) and (plan.start or Path(init).exists()):
@@ -78,29 +81,23 @@ class Run:
             self.family.source.marks(),
             self.family.source.variants.chosen,
         )
-        if self.settings.push_to_hub and self.team.leads and not earlier:
+        if self.settings.push_to_hub and self.accelerator.is_main_process and not earlier:
             upload_for(self.settings, self.record)
 
-    @property
-    def settings(self) -> MethodSettings:
-        return self.plan.settings
-
     def execute(self) -> None:
-        settings, leads = self.settings, self.team.leads
-        with self.folder.locked() if leads else nullcontext():
+        settings, is_main = self.settings, self.accelerator.is_main_process
+        with self.folder.locked() if is_main else nullcontext():
             if self._take_over():
                 say(f"{settings.output} already holds this run, finished.")
-                if leads:
-                    restore_student(settings, self.family, self.checkpoints, self.record)
+                if is_main:
+                    restore_student(self.method, self.checkpoints, self.record)
             else:
                 comparison = self._train()
                 _release_memory()
-                if leads:
-                    finish_run(
-                        self.settings, self.family, self.checkpoints, self.record, comparison
-                    )
+                if is_main:
+                    finish_run(self.method, self.checkpoints, self.record, comparison)
                 say(f"The student is in {settings.output}.")
-            if settings.push_to_hub and leads:
+            if settings.push_to_hub and is_main:
                 push_run(settings, self.folder, self.record)
 
     def _earlier_run(self) -> RunRecord | None:
@@ -113,7 +110,7 @@ class Run:
 
     def _take_over(self) -> bool:
         """Go on from what the folder holds, if it is this run's. Say whether that is finished."""
-        self.team.gather(None)  # no process reads the folder before the leader holds its lock
+        all_gather(None)  # no process reads the folder before the main process holds its lock
         record, stored, earlier = self.record, self.folder.record(), self._earlier_run()
         if stored:
             record.written, record.cards = stored.written, stored.cards
@@ -132,13 +129,13 @@ class Run:
                 f"The student in {self.folder.path} has no checkpoint to go on from; choose "
                 "another --output, and start from it with --init."
             )
-        self.team.gather(None)  # every process has read the folder before the leader writes to it
+        all_gather(None)  # every process has read the folder before the main process writes to it
         if record.finished:
             moved = {k: record.settings[k] for k in (*LOCATIONS, "output") if k in record.settings}
             record.settings = earlier.settings | moved
-            if record.settings != earlier.settings and self.team.leads:
+            if record.settings != earlier.settings and self.accelerator.is_main_process:
                 self.folder.save_record(record)
-        elif self.settings.push_to_hub and self.team.leads:
+        elif self.settings.push_to_hub and self.accelerator.is_main_process:
             upload_for(self.settings, record)
         return record.finished
 
@@ -147,99 +144,65 @@ class Run:
         self.record.inputs["data"][1:] = [hashlib.sha256(b"".join(digests)).hexdigest()]
 
     def _train(self) -> Comparison | None:
-        settings, team, plan, steps = self.settings, self.team, self.plan, self.checkpoints.steps()
+        settings, accelerator, plan = self.settings, self.accelerator, self.plan
+        steps = self.checkpoints.steps()
         state = self.checkpoints.state(steps[-1]) if steps else State()
-        method = plan.build_method()
+        networks = plan.build_networks()
         self._start_folder(state)
         opening = f"Resuming at step {state.step}" if steps else "Starting"
-        say(f"{opening} on {device_name(team.device)}. The {' is '.join(plan.summary())}.")
+        say(f"{opening} on {device_name(accelerator.device)}. The {' is '.join(plan.summary())}.")
 
         budget = Budget(settings, state.seconds)
-        bucket_step = self.family.bucket_step if settings.aspect_buckets else 0
-        encoder = Encoder(
-            method.networks.teacher,
-            plan.cache,
-            settings.resolution,
-            bucket_step,
-            settings.extra_text_model,
-        )
-        method.prepare(encoder.unconditional)
-        total_steps = self._expected_steps(encoder, state, budget)
-        if not (settings.max_steps or steps):
-            total_steps = self._fit_batch(method, state, total_steps)
+        encoder, total_steps = plan.prepare(networks), settings.max_steps
+        if settings.max_minutes:
+            total_steps = broadcast(
+                budget.total_steps(state.step, _seconds_per_step(plan, encoder))
+            )
         has_new_limits = not self.record.samples
         batches = self._batches(encoder, state, budget, total_steps)
-        passes = self._passes_each(total_steps)
-        allowance = Allowance(self.settings, passes, state.validation_samples, has_new_limits)
+        forwards = total_steps * _forwards_per_step(plan)
+        allowance = Allowance(self.method, forwards, state.validation_samples, has_new_limits)
         state.validation_samples = allowance.count
-        validator = self._validator(method.networks, encoder, batches, allowance)
+        validator = self._validator(encoder, batches, allowance)
         del encoder  # the VAE and text encoders leave with it
         _release_memory()
 
-        stepper = Stepper(method, batches, plan.layout, team)
+        stepper = Stepper(self.method, batches, plan.layout, accelerator)
         if steps:
             stepper.restore(self.checkpoints, state)
         numbers = {k: v for k, v in self.record.settings.items() if isinstance(v, int | float)}
-        team.accelerator.init_trackers("lcm_toolkit", numbers)
+        accelerator.init_trackers("lcm_toolkit", numbers)
         try:
             return Loop(stepper, validator, self.checkpoints, state, budget).run(total_steps)
         finally:
-            for tracker in team.accelerator.trackers:
+            for tracker in accelerator.trackers:
                 tracker.finish()
-            team.accelerator.free_memory()
+            accelerator.free_memory()
 
     def _start_folder(self, state: State) -> None:
-        self.team.gather(None)  # every process has read the folder before the leader writes to it
-        if self.team.leads:
+        all_gather(None)  # every process has read the folder before the main process writes to it
+        if self.accelerator.is_main_process:
             self.folder.save_record(self.record)
             self.folder.rewind_log(state.step)
             with self.folder.publishing(self.record) as folder:
                 write_text(folder / "config.yaml", as_yaml(self.settings))
 
-    def _fit_batch(self, method: Method, state: State, total_steps: int) -> int:
-        """Return the steps that the time then buys. A resumed run finds the size in its record."""
-        usual = self.settings.batch_size
-        self.plan.shrink_batch(total_steps)
-        if (size := self.settings.batch_size) == usual:
-            return total_steps
-        method.settings = self.settings
-        self.record.settings["batch_size"] = size
-        self._start_folder(state)
-        say(f"So short a run learns more from batches of {size} than of {usual}.")
-        return total_steps * usual // size
-
-    def _passes_each(self, steps: int) -> float:
-        """One process's work, in U-Net passes over one sample."""
-        samples = steps * self.settings.batch_size / self.team.size
-        return samples * passes_per_sample(self.settings, self.family)
-
-    def _expected_steps(self, encoder: Encoder, state: State, budget: Budget) -> int:
-        settings, size = self.settings, self.plan.layout.device_batch_size
-        if settings.max_steps and not settings.max_minutes:
-            return settings.max_steps
-        blank = torch.zeros(
-            size, *self.family.latent_shape(settings.resolution), device=encoder.device
-        )
-        pace = seconds_per_pass(encoder.teacher, blank, encoder.condition([""] * size))
-        seconds_per_step = pace * self._passes_each(1)
-        return self.team.leader_says(budget.total_steps(state.step, seconds_per_step))
-
     def _batches(self, encoder: Encoder, state: State, budget: Budget, total_steps: int) -> Batches:
-        settings, team, record = self.settings, self.team, self.record
+        settings, accelerator, record = self.settings, self.accelerator, self.record
         wanted = preparation.samples_wanted(
-            settings, self.dataset, total_steps * settings.batch_size * settings.batches_per_step
+            settings, self.dataset, total_steps * settings.batch_size * self.method.batches_per_step
         )
-        # What a time limit bought at its first sitting stands. New limits get data for their size.
+        # What a time limit bought at first stands. New limits get data for their size.
         is_bought = settings.max_minutes and record.samples
         wanted = record.samples if is_bought else max(wanted, state.samples)
         at_least = max(1, record.samples, state.samples)
         self.plan.check_disk(wanted - state.samples, len(self.checkpoints.steps()))
-        deadline = state.seconds + (budget.seconds - state.seconds) * preparation.TIME_SHARE
+        deadline = state.seconds + (budget.seconds - state.seconds) * preparation.TIME_FRACTION
         encoded = preparation.prepare(
-            settings, self.dataset, encoder, team, wanted, at_least, lambda: budget.spent > deadline
+            settings, self.dataset, encoder, wanted, at_least, lambda: budget.spent > deadline
         )
         state.samples = record.samples = len(encoded.samples)
-        if team.leads:
+        if accelerator.is_main_process:
             if len(encoded.digests) > record.examples:
                 self._note_data(encoded.digests)
             with self.folder.publishing(record, stale=["skipped.txt"]) as folder:
@@ -247,27 +210,46 @@ class Run:
                     write_text(
                         folder / "skipped.txt", "".join(f"{x}: {why}\n" for x, why in skipped)
                     )
-        class_run = settings.samples_per_group if settings.groups_by_class else 0
-        return Batches(
-            encoded.epoch(),
-            encoder.cache,
-            settings.seed,
-            settings.batch_size,
-            team.device,
-            class_run,
-        )
+        class_run = self.method.group_size if self.method.groups_by_class else 0
+        return Batches(encoded.epoch(), encoder, settings.seed, settings.batch_size, class_run)
 
     def _validator(
-        self, networks: Networks, encoder: Encoder, batches: Batches, allowance: Allowance
+        self, encoder: Encoder, batches: Batches, allowance: Allowance
     ) -> Validator | None:
         settings = self.settings
         if settings.validate_every == 0:
             return None
-        is_needed = settings.validate_every or settings.can_collapse
-        if not (is_needed or allowance.rounds or size_of(self.family) == "small"):
+        is_needed = settings.validate_every or self.method.can_collapse
+        if not (is_needed or allowance.rounds or size_of(self.family.skeleton) == "small"):
             say("This run is too short to repay validation; --validate-every forces it.")
             return None
-        return Validator(settings, networks, self.dataset, encoder, batches, allowance, self.team)
+        return Validator(self.method, self.dataset, encoder, batches, allowance, self.accelerator)
+
+
+def _forwards_per_step(plan: Plan) -> float:
+    """One process's work, in forward passes of one sample."""
+    return plan.settings.batch_size / plan.processes * plan.method.forwards_per_sample
+
+
+def _seconds_per_step(plan: Plan, encoder: Encoder) -> float:
+    return seconds_per_forward(encoder, plan.layout.device_batch_size) * _forwards_per_step(plan)
+
+
+def _fitted_to_time(plan: Plan, command: TrainSettings) -> Plan:
+    """A new run's plan, at the batch size that its method wants if time is its only limit."""
+    settings, usual = plan.settings, plan.settings.batch_size
+    if settings.max_steps or "batch_size" in command.model_fields_set:
+        return plan
+
+    def affordable_samples() -> float:
+        trial = Plan(command)
+        seconds = _seconds_per_step(trial, trial.prepare(trial.build_networks()))
+        return broadcast(60 * settings.max_minutes / seconds * usual * plan.method.batches_per_step)
+
+    if (size := plan.method.batch_size_for(affordable_samples, plan.processes)) == usual:
+        return plan
+    say(f"So short a run learns more from batches of {size} than of {usual}.")
+    return Plan(command.model_copy(update={"batch_size": size}))
 
 
 def _release_memory() -> None:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from lcm_toolkit.console import say
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.export.card import CARD_FILE
+from lcm_toolkit.families import FAMILIES
 from lcm_toolkit.files import (
     PARTIAL_PREFIX,
     as_record,
@@ -30,8 +31,8 @@ from lcm_toolkit.files import (
     writing,
 )
 from lcm_toolkit.inference.manifest import MANIFEST_FILE
-from lcm_toolkit.methods.base_settings import MethodSettings
-from lcm_toolkit.models.source import LORA_FILE
+from lcm_toolkit.loaders.source import LORA_FILE
+from lcm_toolkit.settings import TrainSettings
 from lcm_toolkit.training.record import FORMAT_VERSION, RunRecord, migrated
 
 KEPT_FOLDER = "kept"
@@ -46,7 +47,8 @@ class RunFolder:
         return self.record_file.is_file() and '"given"' in read_text(self.record_file)
 
     def holds_student(self) -> bool:
-        return any((self.path / name).exists() for name in (MANIFEST_FILE, LORA_FILE, "unet"))
+        names = (MANIFEST_FILE, LORA_FILE, *(family.component for family in FAMILIES))
+        return any((self.path / name).exists() for name in names)
 
     def record(self) -> RunRecord | None:
         """The run that lives here, if any. Someone's other work is an error."""
@@ -121,7 +123,7 @@ def _as_lines(rows: list[dict[str, Any]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def as_yaml(settings: MethodSettings) -> str:
+def as_yaml(settings: TrainSettings) -> str:
     """Settings in the form that --config reads. Repeating a run never repeats its upload."""
     left_out = {"dry_run", "push_to_hub", "hub_public"}
     values = settings.model_dump(mode="json", exclude=left_out, exclude_none=True)

@@ -1,57 +1,56 @@
-"""A cheap quality figure and a contact sheet, from seeds that training never sees."""
+"""A cheap quality score and a contact sheet, from seeds that training never sees."""
 
 import itertools
 import time
-from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from lcm_toolkit.data.batches import Batches
-from lcm_toolkit.data.encoding import Encoder, chunks
+from lcm_toolkit.data.encoding import MEAN, Encoder, chunks
 from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.data.images import to_images
-from lcm_toolkit.diffusion.randomness import Randomness, Stream, permutation
+from lcm_toolkit.diffusion.guidance import Guidance
+from lcm_toolkit.diffusion.randomness import SeededStream, Stream, permutation
 from lcm_toolkit.evaluation.distances import patch_distance, patches
 from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS
-from lcm_toolkit.methods.base_settings import MethodSettings
+from lcm_toolkit.methods.base import Method
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.denoiser import Denoiser
-from lcm_toolkit.models.families import Condition
-from lcm_toolkit.models.networks import Networks
+from lcm_toolkit.runtime.distributed import all_gather
 from lcm_toolkit.runtime.precision import device_name
-from lcm_toolkit.runtime.team import Team
-from lcm_toolkit.training.budget import PASSES_PER_DECODE
 from lcm_toolkit.training.checkpoints import DIVERSITY, QUALITY
 
 FEWER_STEPS, NOISES = (2, 1), 4
 ROLES = ("teacher", "undistilled", "student")
-TIME_SHARE = 0.07
+TIME_FRACTION, FORWARDS_PER_DECODE = 0.07, 3
 MIN_SAMPLES, MAX_SAMPLES, MAX_ROUNDS = 4, 256, 8
 
 
 class Allowance:
-    """How much validation a run can afford, counted in U-Net passes over one sample."""
+    """How much validation a run can afford, counted in forward passes of one sample."""
 
     def __init__(
-        self, settings: MethodSettings, training_passes: float, count: int, may_grow: bool
+        self, method: Method, training_forwards: float, count: int, may_grow: bool
     ) -> None:
         """`count` is that of the run's earlier validations, if any."""
-        passes = TIME_SHARE * training_passes
-        steps = (settings.sampling_steps, *FEWER_STEPS)
-        teacher = settings.draw_steps * (2 if settings.usual_guidance > 1 else 1)
+        forwards = TIME_FRACTION * training_forwards
+        steps = (method.sampling_steps, *FEWER_STEPS)
+        teacher = method.settings.draw_steps * method.guidance.calls
         once = teacher + 2 * sum(steps)  # the reference, and the final comparison
-        affordable = max(MIN_SAMPLES, min(MAX_SAMPLES, int(passes / 2 / once)))
+        affordable = max(MIN_SAMPLES, min(MAX_SAMPLES, int(forwards / 2 / once)))
         self.count = max(count, affordable) if may_grow or not count else count
-        sheet = min(self.count, COLUMNS) * PASSES_PER_DECODE
+        sheet = min(self.count, COLUMNS) * FORWARDS_PER_DECODE
         each = self.count * steps[0] + sheet * (len(steps) + 1)
-        self.final_passes = self.count * 2 * sum(steps) + sheet * 2 * len(steps)
-        self.rounds = max(0, min(MAX_ROUNDS, int((passes - self.count * once) / each)))
+        self.final_forwards = self.count * 2 * sum(steps) + sheet * 2 * len(steps)
+        self.rounds = max(0, min(MAX_ROUNDS, int((forwards - self.count * once) / each)))
 
 
-def _spread(latents: Tensor) -> float:
+def _diversity(latents: Tensor) -> float:
     """The mean distance between the two seeds of each prompt."""
     differences = latents[1::2] - latents[:-1:2]
     return differences.nan_to_num(0, 0, 0).flatten(1).norm(dim=1).mean().item()
@@ -60,23 +59,23 @@ def _spread(latents: Tensor) -> float:
 class Validator:
     def __init__(
         self,
-        settings: MethodSettings,
-        networks: Networks,
+        method: Method,
         dataset: Dataset,
         encoder: Encoder,
         batches: Batches,
         allowance: Allowance,
-        team: Team,
+        accelerator: Accelerator,
     ) -> None:
-        self.team = team
-        self.settings, self.networks, self.device = settings, networks, encoder.device
-        self.rounds, self.final_passes = allowance.rounds, allowance.final_passes
-        self.student, self.batches = networks.exported, batches
+        self.accelerator = accelerator
+        settings, self.method, self.device = method.settings, method, encoder.device
+        self.settings, self.teacher = settings, method.networks.teacher
+        self.rounds, self.final_forwards = allowance.rounds, allowance.final_forwards
+        self.student, self.batches = method.networks.exported, batches
         # Training takes its examples from the front of this order. With no teacher they are the
         # reference, whose classes the samples must share.
         order = permutation(len(dataset.examples), settings.seed, epoch=0)
         order = order[::-1] if settings.teacher else order
-        seeds_each = 2 if settings.can_collapse else 1
+        seeds_each = 2 if method.can_collapse else 1
         chosen = (order[i // seeds_each % len(order)] for i in range(allowance.count))
         self.prompts = [dataset.examples[index].text() for index in chosen]
         self.chunks = chunks(allowance.count, settings.resolution)
@@ -89,21 +88,20 @@ class Validator:
         ]
 
     def run(self, final: bool) -> tuple[dict[str, float], Comparison]:
-        """Return the figures to log, and all rows."""
+        """Return the scores to log, and all rows."""
         results = [self._reference]
-        settings, usual = self.settings, self.settings.sampling_steps
+        method, settings, usual = self.method, self.settings, self.method.sampling_steps
         for steps in (usual, *FEWER_STEPS):
             if final and settings.teacher:
-                undistilled = self.student.undistilled(self.networks.teacher)
-                results.append(self._few_steps("undistilled", undistilled, steps, True))
-            scored = final or steps == usual or (settings.can_collapse and steps == 1)
+                results.append(self._few_steps("undistilled", self._undistilled, steps, True))
+            scored = final or steps == usual or (method.can_collapse and steps == 1)
             results.append(self._few_steps("student", self.student, steps, scored))
         results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
         autoencoder = Autoencoder(
             self.student.family, self.device, self.student.dtype, without="encoder"
         )
         for row, latents in results:
-            row.pictures = row.pictures or to_images(autoencoder.decode(latents[:COLUMNS]))
+            row.images = row.images or to_images(autoencoder.decode(latents[:COLUMNS]))
         rows = [row for row, _ in results]
         comparison = Comparison(
             rows,
@@ -112,38 +110,44 @@ class Validator:
             reference="the teacher's latents from the same held-out seeds"
             if settings.teacher
             else "training images",
-            timing=f"U-Net only, per image in a batch, on {device_name(self.device)}",
+            timing=f"network only, per image in a batch, on {device_name(self.device)}",
             guidance_scale=self._guidance_scale(),
         )
         scores = {QUALITY: rows[-1].scores[QUALITY]}
-        if self.settings.can_collapse:
+        if method.can_collapse:
             students = (x for row, x in results if row.role == "student" and row.scores)
-            scores[DIVERSITY] = min(map(_spread, students)) / _spread(self._reference[1])
+            scores[DIVERSITY] = min(map(_diversity, students)) / _diversity(self._reference[1])
         return scores, comparison
 
     def _guidance_scale(self) -> float | None:
-        if not self.student.family.reads_text or self.settings.reads_end:
+        """What a stock pipeline is to be given."""
+        if not self.student.family.reads_text or self.student.schedule.reads_end:
             return None
-        return 1.0 if self.settings.lora_rank else self.settings.usual_guidance
+        return self.student.guidance.scale if self.student.guidance.kind == "embedded" else 1.0
+
+    @cached_property
+    def _undistilled(self) -> Denoiser:
+        """The unguided teacher, at the student's times if it can take them."""
+        schedule = self.student.schedule
+        if schedule.reads_end or self.student.family.needs_flow_map_scheduler:
+            schedule = self.student.family.few_step_schedule(as_lora=True)
+        return replace(self.teacher, schedule=schedule, guidance=Guidance("baked", 1, 1))
 
     @cached_property
     def _reference(self) -> tuple[Row, Tensor]:
         if not self.settings.teacher:
             samples = itertools.islice(itertools.cycle(self.batches.samples), len(self.prompts))
-            means = [self.batches.cache[sample.latent]["mean"] for sample in samples]
+            means = [self.batches.cache[sample.latent][MEAN] for sample in samples]
             return Row("Data", "teacher", 0, 0), torch.stack(means)
-        guidance, steps = self.settings.usual_guidance, self.settings.draw_steps
-        teacher = self.networks.teacher
-        latents, milliseconds = self._sample(
-            lambda noises, condition: teacher.solve(noises[0], condition, guidance, steps), True
-        )
-        calls = steps * (2 if guidance > 1 else 1)
+        steps = self.settings.draw_steps
+        latents, milliseconds = self._sample(self.teacher, steps, True)
+        calls = steps * self.teacher.guidance.calls
         return Row("Teacher", "teacher", steps, calls, milliseconds), latents
 
     def _few_steps(
         self, role: Role, denoiser: Denoiser, steps: int, scored: bool
     ) -> tuple[Row, Tensor]:
-        latents, milliseconds = self._sample(partial(denoiser.sample, steps=steps), scored)
+        latents, milliseconds = self._sample(denoiser, steps, scored)
         row = Row(role.capitalize(), role, steps, steps, milliseconds)
         if scored:
             row.scores[QUALITY] = patch_distance(
@@ -151,20 +155,25 @@ class Validator:
             )
         return row, latents
 
-    def _sample(
-        self, sampler: Callable[[Tensor, Condition], Tensor], whole: bool
-    ) -> tuple[Tensor, float]:
+    def _sample(self, denoiser: Denoiser, steps: int, whole: bool) -> tuple[Tensor, float]:
         """Sample all seeds, or only those on the sheet. Also return milliseconds per image."""
         shape = (NOISES, *self.student.family.latent_shape(self.settings.resolution))
-        # Processes take turns at the chunks. Under FSDP each must run every pass.
-        rank, size = (0, 1) if self.settings.fsdp else (self.team.rank, self.team.size)
+        # Processes take turns at the chunks. Under FSDP each must run every chunk.
+        rank, size = (
+            (0, 1)
+            if self.settings.fsdp
+            else (self.accelerator.process_index, self.accelerator.num_processes)
+        )
+        grid = denoiser.schedule.grid(steps)
         started, own = time.perf_counter(), {}
         for chunk, condition in list(zip(self.chunks, self.conditions, strict=True))[rank::size]:
             numbers = chunk if whole else range(chunk.start, min(chunk.stop, COLUMNS))
             if numbers:
-                random = Randomness(self.settings.seed, Stream.VALIDATION, numbers, self.device)
+                random = SeededStream(self.settings.seed, Stream.VALIDATION, numbers, self.device)
                 part = {name: x[: len(numbers)].to(self.device) for name, x in condition.items()}
-                own[chunk.start] = sampler(random.normal(shape).transpose(0, 1), part).cpu()
+                own[chunk.start] = denoiser.sample(
+                    random.normal(shape).transpose(0, 1), part, grid
+                ).cpu()
         pace = (time.perf_counter() - started) / max(1, sum(map(len, own.values())))
-        parts = {**some for some in self.team.gather(own)}
+        parts = {**some for some in all_gather(own)}
         return torch.cat([parts[start] for start in sorted(parts)]), 1000 * pace

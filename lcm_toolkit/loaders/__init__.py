@@ -1,0 +1,1 @@
+"""Reading a model's files, from a folder or the Hub."""

@@ -1,0 +1,1 @@
+"""oneDNN kernels, for any network on a CPU."""

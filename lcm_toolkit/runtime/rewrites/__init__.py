@@ -1,0 +1,1 @@
+"""Faster forms of the blocks of U-Nets and VAEs, which a family opts into."""

@@ -1,0 +1,110 @@
+"""Memory and disk estimates from configs alone, and the batch layout that follows from them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from lcm_toolkit.console import gibibytes
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.families import Family
+from lcm_toolkit.methods.base import Method
+from lcm_toolkit.settings import TrainSettings
+
+# Left for the framework's own buffers, workspaces and fragmentation.
+USABLE_MEMORY = 0.85
+CHECKPOINTED_FRACTION = 0.25
+WIDENED = 1.5
+# Per trained number. Beside Muon, a critic still has AdamW's.
+MOMENT_BYTES = {"adamw": 8, "adamw-8bit": 2, "muon": 6}
+
+
+@dataclass(frozen=True)
+class Layout:
+    device_batch_size: int
+    gradient_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """All in bytes."""
+
+    weights: int  # with gradients, optimiser state and the target's average
+    activations: int  # per sample, without gradient checkpointing
+    checkpoint: int
+    export: int
+    cache_per_sample: int
+
+    @classmethod
+    def of(
+        cls, method: Method, device: torch.device, dtype: torch.dtype, processes: int
+    ) -> MemoryEstimate:
+        settings, family, extras = method.settings, method.family, method.extras(dtype)
+        half = dtype != torch.float32
+        # Under CUDA's autocast, torch's own norms keep fp32 values.
+        widens = device.type == "cuda" and half and not family.rewriter.can_fuse(device)
+        frozen = family.skeleton.num_parameters()
+        trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
+        export = 4 * (trained if family.loads_lora_files else frozen)
+        activations = int(
+            family.saved_activations(settings.resolution) * (WIDENED if widens else 1)
+        )
+        if method.spec.has_critic:
+            # The student, and the critic on fakes, on reals and frozen.
+            trained, activations = 2 * trained, 3 * activations
+        trained += extras.trained_parameters
+        activations += extras.activations_per_sample
+        stored = trained * (4 + MOMENT_BYTES[settings.optimizer] + 4 * len(method.spec.averages))
+        held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
+        latent = math.prod(family.latent_shape(settings.resolution))
+        # Autocast keeps half-precision copies of trainable weights.
+        return cls(
+            weights=frozen * dtype.itemsize + held + trained * 2 * half + extras.fixed_bytes,
+            activations=activations * dtype.itemsize,
+            checkpoint=stored,
+            export=export,
+            cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
+        )
+
+    def peak(self, layout: Layout) -> int:
+        fraction = CHECKPOINTED_FRACTION if layout.gradient_checkpointing else 1
+        return int(self.weights + self.activations * fraction * layout.device_batch_size)
+
+    def run_folder(self, settings: TrainSettings) -> int:
+        """At its fullest: the kept checkpoints, the best one, and one being written."""
+        count = settings.keep_checkpoints + 2
+        if settings.max_steps and settings.checkpoint_every:
+            count = min(count, math.ceil(settings.max_steps / settings.checkpoint_every) + 2)
+        return self.checkpoint * count + self.export
+
+    def layout(self, method: Method, memory: int, processes: int) -> Layout:
+        """The fastest layout that fits, as far as the settings leave it open."""
+        settings, unit, group = method.settings, method.smallest_micro_batch, method.group_size
+        room = memory * USABLE_MEMORY - self.weights
+        checkpointing = settings.gradient_checkpointing
+        if checkpointing is None:
+            checkpointing = room < self.activations * (settings.device_batch_size or unit)
+        own = group * math.ceil(settings.batch_size / group / processes)
+        fitting = room // (self.activations * (CHECKPOINTED_FRACTION if checkpointing else 1))
+        even = unit * math.ceil(own / unit / math.ceil(own / unit / max(1, fitting // unit)))
+        return Layout(min(settings.device_batch_size or even, own), checkpointing)
+
+    def check_fits(self, settings: TrainSettings, memory: int) -> None:
+        if self.weights + self.activations * CHECKPOINTED_FRACTION > memory:
+            remedy = (
+                "lower --lora-rank or --resolution, or use --mixed-precision bf16"
+                if settings.lora_rank
+                else "choose a smaller --model or --resolution"
+                if not settings.teacher
+                else "use the method lcm-lora, or --fsdp on several GPUs"
+            )
+            raise ToolkitError(
+                f"This run's weights and optimiser need {gibibytes(self.weights)}, which with one "
+                f"sample does not fit the device's {gibibytes(memory)}; {remedy}."
+            )
+
+
+def _lora_parameters(family: Family, rank: int) -> int:
+    suffixes = tuple(f".{target}.weight" for target in family.lora_targets)
+    weights = (p for name, p in family.skeleton.named_parameters() if name.endswith(suffixes))
+    return sum(rank * (len(weight) + math.prod(weight.shape[1:])) for weight in weights)
