@@ -103,7 +103,7 @@ def copy_code(pipeline_class: type, folder: Path) -> None:
 
 
 def save_with_code(pipeline: Any, save_directory: str | Path, **options: Any) -> None:
-    """Name the custom classes and add their code: stock ones would draw wrong images."""
+    """Name the custom classes and add their code: stock ones would give wrong images."""
     if options.get("push_to_hub"):
         raise ValueError("Save this pipeline to a folder, and upload that.")
     folder, code_class = Path(save_directory), getattr(pipeline, "code_class", type(pipeline))
@@ -280,7 +280,7 @@ class FewStepMixin(PipelineMixin):
         return [layer for model in models for layer in model.modules() if _is_lora_layer(layer)]
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Save with LoRAs merged in, and under stock class names wherever those draw the same."""
+        """Save with LoRAs merged in, and under stock class names wherever those sample the same."""
         with exclusive(self):
             parts = {
                 name: _merged(part) if isinstance(part, nn.Module) else part

@@ -12,7 +12,7 @@ STRENGTH_LEVELS = 50
 
 
 class FewStepScheduler(LCMScheduler):
-    """Steps exactly as LCMScheduler does, so that stock classes draw the same images."""
+    """Steps exactly as LCMScheduler does, so that stock classes give the same images."""
 
     @classmethod
     def replacing(cls, scheduler: SchedulerMixin, *, on_latents: bool) -> SchedulerMixin:

@@ -137,6 +137,8 @@ def test_rewrites_leave_a_quantised_network_alone():
             layer.weight = nn.Parameter((layer.weight * 256).to(torch.int8), False)
     inputs = (torch.randn(1, 4, 8, 8), 500, torch.randn(1, 7, 16))
     expected, weights = unet(*inputs).sample, {x.data_ptr() for x in unet.parameters()}
-    ready = Fuser(torch.bfloat16).for_training(frozen_copy(Fuser.place(unet, torch.device("cpu"))))
+    ready = Fuser(torch.bfloat16).for_training(
+        frozen_copy(Fuser.place(unet, torch.device("cpu"), True))
+    )
     assert {x.data_ptr() for x in ready.parameters()} == weights
     assert torch.equal(ready(*inputs).sample, expected)

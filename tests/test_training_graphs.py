@@ -54,7 +54,7 @@ def test_replays_give_the_same_bits_and_never_touch_the_host(
     if method == "lcm-lora":
         changes = two_shapes | {"max_steps": 4}
     elif start == "sdxl":
-        start, changes = "sd", {"max_steps": 4 if method in ("add", "dmd2") else 3}
+        start, changes = "sd", {"max_steps": {"add": 4, "dmd2": 6}.get(method, 3)}
     changes |= {"tangent_warmup": 1} if method in ("scm", "esc") else {}
     settings = quick_for(method, None, start, **changes)
     assert_replays_change_nothing(monkeypatch, method, settings, tmp_path)

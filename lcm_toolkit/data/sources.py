@@ -24,7 +24,7 @@ def default_prompts(teacher: ModelSource) -> Path:
 
 
 def read_dataset(data: str | Path | None, reads_text: bool, seed: int = 0) -> Dataset:
-    """`None` is for an unconditional teacher, which draws from noise alone."""
+    """`None` is for an unconditional teacher, which generates from noise alone."""
     if data is None:
         return Dataset([Example("", None, "")])
     dataset = _read(str(data), reads_text, seed)

@@ -7,7 +7,7 @@ from torch.nn import functional
 PATCH_SIDE = 3
 PATCH_SCALES = (1, 2, 4)
 NEIGHBOURS = 3
-# Pairwise figures take this many rows at a time, so that memory grows linearly.
+# Pairwise distances take this many rows at a time, so that memory grows linearly.
 BLOCK = 1024
 
 
@@ -19,8 +19,8 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     # of R1 R2'. That stays exact when there are fewer samples than features.
     roots = [torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in sets]
     overlap = torch.linalg.matrix_norm(roots[0] @ roots[1].T, "nuc")
-    spread = roots[0].square().sum() + roots[1].square().sum() - 2 * overlap
-    return max(0.0, float((means[0] - means[1]).square().sum() + spread))
+    covariance = roots[0].square().sum() + roots[1].square().sum() - 2 * overlap
+    return max(0.0, float((means[0] - means[1]).square().sum() + covariance))
 
 
 def kernel_distance(first: Tensor, second: Tensor) -> float:
@@ -41,7 +41,7 @@ def kernel_distance(first: Tensor, second: Tensor) -> float:
 
 
 def fraction_inside(points: Tensor, manifold: Tensor) -> float:
-    """The share of `points` within some `manifold` point's third-neighbour radius.
+    """The fraction of `points` within some `manifold` point's third-neighbour radius.
 
     Samples inside the reference give precision, and the reverse gives recall (arXiv 1904.06991).
     """

@@ -1,4 +1,4 @@
-"""report.html, one self-contained page, and metrics.json with the same figures."""
+"""report.html, one self-contained page, and metrics.json with the same scores."""
 
 import base64
 import io

@@ -223,8 +223,8 @@ class Add(Adversarial):
         x = schedule.path.mix(latents, noise, t)
         if self.settings.weighting != "nfsd":
             return schedule.clip(teacher.guided(x, t, condition), t).clean
-        prompts = (teacher.unconditional, self.poor, condition)
-        null, poor, wanted = (y.noise for y in teacher.branches(x, t, condition, prompts))
+        prompts: list[Condition] = [teacher.unconditional, self.poor, {}]
+        null, poor, wanted = (y.noise for y in teacher.branches(prompts, x, t, condition))
         is_noisy = (level >= NFSD_SWITCH * len(teacher.schedule)).view(-1, 1, 1, 1)
         residual = null - is_noisy * poor + self.guidance.scale * (wanted - null)
         alpha, sigma = schedule.path.coefficients_for(x, t)

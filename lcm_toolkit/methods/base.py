@@ -112,9 +112,7 @@ class Method(ABC):
             values["latent_shift"] = family.latent_shift
         if settings.max_minutes:
             del values["max_steps"]
-        return settings.parse(
-            {k: x for k, x in values.items() if k in cls.Settings.model_fields} | given
-        )
+        return settings.parse(values | given)
 
     def _check_family(self) -> None:
         settings, family = self.settings, self.family
@@ -154,11 +152,8 @@ class Method(ABC):
         settings, family, ends = self.settings, self.family, (self.guidance.low, self.guidance.high)
         schedule = self.student_schedule()
         # Even at one fixed guidance: the input's presence stops stock pipelines guiding again.
-        has_input = (
-            family.reads_text
-            and family.takes_timestep_cond
-            and not (settings.lora_rank or schedule.reads_end)
-        )
+        is_whole = not (settings.lora_rank or schedule.reads_end)
+        has_input = is_whole and family.reads_text and family.takes_timestep_cond
         return NetworkSpec(
             schedule,
             Guidance("embedded" if has_input else "baked", *ends),
@@ -233,9 +228,8 @@ class Method(ABC):
 
     def lr_multiplier(self, player: str, progress: Progress) -> float:
         warmup = min(1.0, (progress.step + 1) / (self.settings.warmup_steps + 1))
-        return warmup * (
-            1 - progress.fraction if self.settings.learning_rate_decay == "linear" else 1
-        )
+        decays = self.settings.learning_rate_decay == "linear"
+        return warmup * (1 - progress.fraction if decays else 1)
 
     def turns(self, progress: Progress) -> list[Turn]:
         """At most `batches_per_step`."""
@@ -260,6 +254,5 @@ class Method(ABC):
         for role, average in self.networks.averages.items():
             # A young export average is shorter, so that it holds nothing of the random start.
             young = min(self.spec.averages[role], progress.step / (progress.step + 10))
-            average.update(
-                self.networks.trainable, young if role == EXPORTED else self.target_decay(progress)
-            )
+            decay = young if role == EXPORTED else self.target_decay(progress)
+            average.update(self.networks.trainable, decay)

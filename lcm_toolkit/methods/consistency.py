@@ -39,7 +39,13 @@ class ConsistencySettings(FlowMapSettings):
 class Consistency(FlowMap):
     Settings = ConsistencySettings
     defaults = FlowMap.defaults.updated(
-        always={"path": "edm", "data_spread": 0.5, "curriculum": "root", "gap_weighting": False}
+        always={
+            "path": "edm",
+            "data_spread": 0.5,
+            "solver": "ddim",
+            "curriculum": "root",
+            "gap_weighting": False,
+        }
     )
     noise_ratios = EDM_RATIOS
     has_target = compares_images = takes_small_differences = True

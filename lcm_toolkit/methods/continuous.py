@@ -32,6 +32,7 @@ class ContinuousSettings(FlowMapSettings):
 class Continuous(FlowMap):
     Settings: ClassVar[type[ContinuousSettings]] = ContinuousSettings
     starts: ClassVar[tuple[str, ...]] = ("teacher", "model")
+    defaults = FlowMap.defaults.updated(always={"solver": "ddim", "tangent_warmup": 0.0})
     takes_tangents = True
 
     def prepare(self, networks: Networks, embed_negative: Callable[[str], Condition]) -> None:

@@ -28,7 +28,6 @@ DEFAULTS = COMMON.updated(
         "one_step_share": 0.0,
         "end_time": "fixed",
         "gradual_share": BySize(0.033, 0.033, 0.017),
-        "solver": "ddim",
         "distance": "l2",
         "adaptive_power": 0.0,
         "adaptive_constant": 0.01,

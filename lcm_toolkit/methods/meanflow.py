@@ -41,7 +41,6 @@ class MeanFlow(Continuous):
             "end_time": "random",
             "jump_share": 0.25,
             "adaptive_power": 1.0,
-            "tangent_warmup": 0.0,
         },
         # The paper's times all but miss the jump from a teacher's last timestep to the data.
         distilled={
@@ -97,7 +96,7 @@ class MeanFlow(Continuous):
 
         def guided(x: Tensor, t: Tensor) -> Estimate:
             without, given = self.student.branches(
-                x, t, condition, (self.student.unconditional, {})
+                (self.student.unconditional, {}), x, t, condition
             )
             parts = zip(own, given, without, strict=True)
             mixed = Estimate(

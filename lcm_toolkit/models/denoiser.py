@@ -70,56 +70,36 @@ class Denoiser:
         return Estimate(*parameterization.split(output.to(x.dtype), x, t))
 
     def guided(
-        self,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        dropout_keys: Tensor | None = None,
-        *,
-        end: Tensor | None = None,
-        scale: Tensor | None = None,
+        self, x: Tensor, t: Tensor, *inputs: Any, scale: Tensor | None = None, **options: Any
     ) -> Estimate:
-        """With its kind of guidance, at each sample's `scale` or else at its usual one."""
+        """A call with its kind of guidance, at each sample's `scale` or else at its usual one."""
         if self.guidance.kind == "baked" or self.guidance.high == 1:
-            return self(x, t, condition, dropout_keys, end=end)
+            return self(x, t, *inputs, **options)
         scale = x.new_full((len(x),), self.guidance.scale) if scale is None else scale
         if self.guidance.kind == "embedded":
-            return self(x, t, condition, dropout_keys, end=end, scale=scale)
-        prompts = (self.unconditional, condition)
-        without, given = self.branches(x, t, condition, prompts, dropout_keys, end)
-        return Estimate(
-            *(a.lerp(b, per_sample(scale, x)) for a, b in zip(without, given, strict=True))
-        )
+            return self(x, t, *inputs, scale=scale, **options)
+        without, given = self.branches((self.unconditional, {}), x, t, *inputs, **options)
+        weight = per_sample(scale, x)
+        return Estimate(*(a.lerp(b, weight) for a, b in zip(without, given, strict=True)))
 
     def branches(
         self,
+        prompts: Sequence[Condition],
         x: Tensor,
         t: Tensor,
         condition: Condition,
-        prompts: Sequence[Condition],
         dropout_keys: Tensor | None = None,
         end: Tensor | None = None,
     ) -> list[Estimate]:
         """In one call, an estimate for each of `prompts`, which replace entries of `condition`."""
         count = len(prompts)
-        joined = {
-            name: _joined([p.get(name, own) for p in prompts], len(x))
-            for name, own in condition.items()
-        }
+        joined = {k: _joined([p.get(k, y) for p in prompts], len(x)) for k, y in condition.items()}
         keys, ends = (y if y is None else y.repeat(count) for y in (dropout_keys, end))
         clean, noise = self(torch.cat([x] * count), t.repeat(count), joined, keys, end=ends)
         return list(map(Estimate, clean.chunk(count), noise.chunk(count), strict=True))
 
-    def jump(
-        self,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        dropout_keys: Tensor | None = None,
-        *,
-        end: Tensor,
-    ) -> Tensor:
-        return self.schedule.path.mix(*self(x, t, condition, dropout_keys, end=end), end)
+    def jump(self, x: Tensor, t: Tensor, *inputs: Any, end: Tensor) -> Tensor:
+        return self.schedule.path.mix(*self(x, t, *inputs, end=end), end)
 
     def sample(self, noises: Tensor, condition: Condition, grid: Sequence[GridPoint]) -> Tensor:
         """As its pipeline would, from `noises` of (steps, batch, ...)."""

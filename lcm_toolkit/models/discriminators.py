@@ -13,7 +13,7 @@ FIRST_POWER_ITERATIONS = 15
 class SpectralConv(nn.Conv1d):
     """Circular, and divided by its largest singular value.
 
-    Unlike torch's version, it refines that value when told to, so passes cannot influence it.
+    Unlike torch's version, it refines that value when told to, so batches cannot influence it.
     """
 
     direction: Tensor

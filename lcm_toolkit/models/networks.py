@@ -101,7 +101,8 @@ def build_networks(
     """Frozen weights are held in `dtype`, and trainable ones in fp32."""
     frozen = None
     if spec.teacher_guidance:
-        frozen = family.rewriter.place(family.source.load(family.component, dtype), device)
+        frozen = family.source.load(family.component, dtype)
+        family.rewriter.place(frozen, device, constant=True)
     roles = _learners(family, spec, frozen, start)
     roles |= {role: copy.deepcopy(roles["student"]).requires_grad_(False) for role in spec.averages}
     for network in roles.values():
@@ -116,9 +117,8 @@ def build_networks(
     live = [weight for some in weights.values() for weight in some.values()]
     kernel = kernel_for(frozen or roles["student"], spec.attention, device, dtype)
     dropout = Dropout(spec.dropout) if spec.dropout else None
-    rewriter = family.rewriter(
-        dtype, kernel, family.rewriter.can_fuse(device) and not dropout, live
-    )
+    fuse = family.rewriter.can_fuse(device) and not dropout
+    rewriter = family.rewriter(dtype, kernel, fuse, live)
 
     def runnable(role: str, rewriter: Any = rewriter) -> nn.Module:
         if spec.sharded:  # FSDP hooks into the very modules that it was given

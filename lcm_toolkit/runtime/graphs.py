@@ -34,7 +34,7 @@ def room_for_regions() -> AbstractContextManager:
 
 
 def recomputed(function: Callable, *arguments: Any) -> Any:
-    """Gradient checkpointing for code that draws no random numbers, which a graph can hold."""
+    """Gradient checkpointing for code that uses no random numbers, which a graph can hold."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 

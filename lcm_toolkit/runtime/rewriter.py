@@ -31,7 +31,8 @@ class Rewriter:
         return False
 
     @staticmethod
-    def place(network: Any, device: torch.device) -> Any:
+    def place(network: Any, device: torch.device, constant: bool = False) -> Any:
+        """Move a network to the device. A `constant` one's weights will never change."""
         return network.to(device)
 
     def unfused(self) -> Rewriter:

@@ -223,7 +223,7 @@ class Run:
         if not (is_needed or allowance.rounds or size_of(self.family.skeleton) == "small"):
             say("This run is too short to repay validation; --validate-every forces it.")
             return None
-        return Validator(self.method, self.dataset, encoder, batches, allowance, self.accelerator)
+        return Validator(self.method, self.dataset, encoder, batches, allowance)
 
 
 def _forwards_per_step(plan: Plan) -> float:

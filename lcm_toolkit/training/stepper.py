@@ -29,6 +29,8 @@ class Stepper:
         self, method: Method, batches: Batches, layout: Layout, accelerator: Accelerator
     ) -> None:
         self.method, self.batches, self.accelerator = method, batches, accelerator
+        self.device = accelerator.device
+        self.rank, self.processes = accelerator.process_index, accelerator.num_processes
         self.settings, self.networks = method.settings, method.networks
         self.device_batch_size = layout.device_batch_size
         self.checkpointing = layout.gradient_checkpointing
@@ -45,25 +47,24 @@ class Stepper:
         graphed = accelerator.device.type in GRAPHED_DEVICES and not self.settings.fsdp
         self.graphs = MicroBatchGraphs(self._backward, MAX_GRAPHS if graphed else 0)
         for optimiser in self.optimisers.values():
-            if (graphed or accelerator.num_processes > 1) and not optimiser.sharded:
+            if (graphed or self.processes > 1) and not optimiser.sharded:
                 optimiser.pool_gradients()
         self._counts = True  # false for a micro-batch that only keeps FSDP in step
 
     def step(self, progress: Progress) -> Metrics:
         """Return this process's part of the losses, gradient norms, and each stage's health."""
-        method, device = self.method, self.accelerator.device
+        method = self.method
         metrics: Metrics = {}
         annealed = {
-            name: torch.full((), value, dtype=torch.float64, device=device)
+            name: torch.full((), value, dtype=torch.float64, device=self.device)
             for name, value in method.annealed(progress).items()
         }
-        for batch, turn in enumerate(
-            method.turns(progress), progress.step * method.batches_per_step
-        ):
+        first = progress.step * method.batches_per_step
+        for batch, turn in enumerate(method.turns(progress), first):
             metrics |= self._fitted(batch, turn, annealed)
             for player in turn.players:
                 norm = self.optimisers[player].step(method.lr_multiplier(player, progress))
-                metrics[_named(player, "grad_norm")] = norm / self.accelerator.num_processes
+                metrics[_named(player, "grad_norm")] = norm / self.processes
             self.scaler.update()
         method.after_step(progress)
         return metrics
@@ -81,7 +82,7 @@ class Stepper:
         """A process gets whole groups, and its fair part of the samples singled out."""
         size, group = self.settings.batch_size, self.method.group_size
         numbers = range(batch * size, (batch + 1) * size)
-        firsts = self._singled_out_first(numbers[::group])[rank :: self.accelerator.num_processes]
+        firsts = self._singled_out_first(numbers[::group])[rank :: self.processes]
         own = [first + offset for first in firsts for offset in range(group)]
         fitting = self.device_batch_size // group * group or self.device_batch_size
         return list(map(self._singled_out_first, self.batches.micro_batches(own, fitting)))
@@ -90,25 +91,21 @@ class Stepper:
         return tuple(sorted(numbers, key=self.method.singles_out, reverse=True))
 
     def _accumulate(self, batch: int, turn: Turn, annealed: dict[str, Tensor]) -> Metrics:
-        accelerator = self.accelerator
-        parts = self._micro_batches(batch, accelerator.process_index)
+        parts = self._micro_batches(batch, self.rank)
         counted = len(parts)
         if self.settings.fsdp:  # each gathers weights, so all processes need equally many
-            most = max(
-                len(self._micro_batches(batch, rank)) for rank in range(accelerator.num_processes)
-            )
+            most = max(len(self._micro_batches(batch, rank)) for rank in range(self.processes))
             parts += [parts[-1][:1]] * (most - counted)
-        upcoming = [*parts[1:], self._micro_batches(batch + 1, accelerator.process_index)[0]]
+        upcoming = [*parts[1:], self._micro_batches(batch + 1, self.rank)[0]]
         metrics: Metrics = {}
         for index, numbers in enumerate(parts):
-            random = SeededStream(self.settings.seed, Stream.TRAINING, numbers, accelerator.device)
+            random = SeededStream(self.settings.seed, Stream.TRAINING, numbers, self.device)
             clean, condition = self.batches.get(numbers, random)
             self.batches.prefetch(upcoming[index])
             self._counts = index < counted
             turn = turn._replace(singled_out=sum(map(self.method.singles_out, numbers)))
-            for name, value in self.graphs(
-                MicroBatch(clean, condition, random, turn, annealed)
-            ).items():
+            micro_batch = MicroBatch(clean, condition, random, turn, annealed)
+            for name, value in self.graphs(micro_batch).items():
                 metrics[name] = metrics.get(name, 0) + value
         return metrics
 
@@ -116,9 +113,7 @@ class Stepper:
         loss, weight = self.method.loss(batch), self._counts / self.settings.batch_size
         sums = {_named(player, "loss"): x.sum() * weight for player, x in loss.players.items()}
         # Gradients are averaged over processes, where these must add up.
-        self.scaler.scale(
-            torch.stack([*sums.values()]).sum() * self.accelerator.num_processes
-        ).backward()
+        self.scaler.scale(torch.stack([*sums.values()]).sum() * self.processes).backward()
         return (
             {name: x.detach() for name, x in sums.items()}
             | {name: x.detach().float().sum() * weight for name, x in loss.metrics.items()}

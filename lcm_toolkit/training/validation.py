@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
 from torch import Tensor
 
 from lcm_toolkit.data.batches import Batches
@@ -64,9 +64,7 @@ class Validator:
         encoder: Encoder,
         batches: Batches,
         allowance: Allowance,
-        accelerator: Accelerator,
     ) -> None:
-        self.accelerator = accelerator
         settings, self.method, self.device = method.settings, method, encoder.device
         self.settings, self.teacher = settings, method.networks.teacher
         self.rounds, self.final_forwards = allowance.rounds, allowance.final_forwards
@@ -79,13 +77,8 @@ class Validator:
         chosen = (order[i // seeds_each % len(order)] for i in range(allowance.count))
         self.prompts = [dataset.examples[index].text() for index in chosen]
         self.chunks = chunks(allowance.count, settings.resolution)
-        self.conditions = [
-            {
-                name: x.cpu()
-                for name, x in encoder.condition([self.prompts[i] for i in chunk]).items()
-            }
-            for chunk in self.chunks
-        ]
+        conditions = (encoder.condition([self.prompts[i] for i in chunk]) for chunk in self.chunks)
+        self.conditions = [{name: x.cpu() for name, x in some.items()} for some in conditions]
 
     def run(self, final: bool) -> tuple[dict[str, float], Comparison]:
         """Return the scores to log, and all rows."""
@@ -159,10 +152,9 @@ class Validator:
         """Sample all seeds, or only those on the sheet. Also return milliseconds per image."""
         shape = (NOISES, *self.student.family.latent_shape(self.settings.resolution))
         # Processes take turns at the chunks. Under FSDP each must run every chunk.
+        process = PartialState()
         rank, size = (
-            (0, 1)
-            if self.settings.fsdp
-            else (self.accelerator.process_index, self.accelerator.num_processes)
+            (0, 1) if self.settings.fsdp else (process.process_index, process.num_processes)
         )
         grid = denoiser.schedule.grid(steps)
         started, own = time.perf_counter(), {}
@@ -171,9 +163,8 @@ class Validator:
             if numbers:
                 random = SeededStream(self.settings.seed, Stream.VALIDATION, numbers, self.device)
                 part = {name: x[: len(numbers)].to(self.device) for name, x in condition.items()}
-                own[chunk.start] = denoiser.sample(
-                    random.normal(shape).transpose(0, 1), part, grid
-                ).cpu()
+                noises = random.normal(shape).transpose(0, 1)
+                own[chunk.start] = denoiser.sample(noises, part, grid).cpu()
         pace = (time.perf_counter() - started) / max(1, sum(map(len, own.values())))
         parts = {**some for some in all_gather(own)}
         return torch.cat([parts[start] for start in sorted(parts)]), 1000 * pace

@@ -65,11 +65,11 @@ class Fuser(Rewriter):
         self._derived: dict[tuple[int, ...], tuple[Any, nn.Parameter]] = {}
 
     @staticmethod
-    def place(network: Any, device: torch.device) -> Any:
+    def place(network: Any, device: torch.device, constant: bool = False) -> Any:
         if not has_plain_weights(network):
             return network.to(device)
         network.to(device, memory_format=torch.channels_last)
-        if not any(weight.requires_grad for weight in network.parameters()):
+        if constant:
             pack_projections(network)
         return network
 
