@@ -17,6 +17,7 @@ test: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev,metrics,xformers]"
-	touch $@
+.venv/installed-dev: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev,metrics,play,xformers]"
+	touch $@ .venv/installed

@@ -19,10 +19,12 @@ from lcm_toolkit.settings import (
     EvaluateSettings,
     ExportSettings,
     GenerateSettings,
+    PlaySettings,
     Settings,
     TrainSettings,
     flag,
 )
+lazy from lcm_toolkit.demo.playground import play
 lazy from lcm_toolkit.demo.show import run_demo
 lazy from lcm_toolkit.evaluation.evaluate import run_evaluation
 lazy from lcm_toolkit.inference.generate import generate
@@ -42,6 +44,7 @@ VERBS = {
     "evaluate": Verb(
         "score a student against its teacher and the alternatives", EvaluateSettings, "model"
     ),
+    "play": Verb("try a student in the browser", PlaySettings, "model"),
     "export": Verb("export a checkpoint of a run", ExportSettings, "run"),
 }
 # One might expect a second of these to add to the first.
@@ -126,6 +129,8 @@ def _execute(settings: Settings) -> None:
             run_demo(settings)
         case GenerateSettings():
             generate(settings)
+        case PlaySettings():
+            play(settings)
         case EvaluateSettings():
             run_evaluation(settings)
         case ExportSettings():

@@ -56,7 +56,8 @@ CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
 Positive = Annotated[float, Field(gt=0, le=10**6)]
 NonNegative = Annotated[float, Field(ge=0, le=10**6)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
-Side = Annotated[int, Field(ge=1, le=8192)]
+MAX_SIDE = 8192
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Locations = Annotated[list[Location], Several]
 Scale = Annotated[float, Field(ge=1, le=100)]
 
@@ -316,6 +317,30 @@ class ExportSettings(FindsTeacher):
     """The guidance_scale to bake into a single file. Default: the student's usual one."""
     checkpoint: Literal["last", "best"] | CountOrZero | None = None
     """last, best, or a step number. Default: the last, or the best if the last has collapsed."""
+
+
+class StreamSettings(Settings):
+    strength: Annotated[float, Field(gt=0, le=1)] = 0.5
+    num_inference_steps: Annotated[int, Field(ge=1, le=50)] | None = None
+    seed: Seed = 0
+    size: tuple[int, int] | None = None
+    guidance_scale: NonNegative | None = None
+    controlnet_conditioning_scale: Annotated[float, Field(ge=0, le=100)] | None = None
+    batch_size: Annotated[int, Field(ge=1, le=64)] = 1
+    live: bool = False
+
+
+class PlaySettings(FindsTeacher):
+    model: Location
+    """Hub id, folder or LoRA file of the student. A run's folder also offers its checkpoints."""
+    base: Location | None = None
+    """Its base model and teacher. Default: the one that it names."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Anyone who can reach it can use the page."""
+    port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    """Default: the first free one from 7860."""
+    share: bool = False
+    """Also serve it to the whole internet, through a Gradio share link."""
 
 
 class DemoSettings(Settings):

@@ -91,6 +91,22 @@ def tiny_dino(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_autoencoder(tmp_path_factory):
+    folder, widths, depths = tmp_path_factory.mktemp("autoencoder"), (8, 8), (1, 1)
+    torch.manual_seed(0)
+    model = diffusers.AutoencoderTiny(
+        encoder_block_out_channels=widths,
+        decoder_block_out_channels=widths,
+        num_encoder_blocks=depths,
+        num_decoder_blocks=depths,
+    )
+    for weight in model.parameters():  # or what it is given would hardly show
+        weight.data *= 2
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def prompts_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
     path.write_text("\n".join(PROMPTS))

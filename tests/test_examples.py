@@ -9,6 +9,7 @@ import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from PIL import Image
 from support import ROOT, flags, python
+lazy import av
 
 import lcm_toolkit
 
@@ -29,6 +30,7 @@ def test_no_example_is_left_out():
         "own_family",
         "own_method",
         "stock_setup",
+        "video_to_video",
     }
 
 
@@ -82,3 +84,25 @@ def test_load_from_hub_example(hub, students, tmp_path):
     torch.manual_seed(0)
     expected = np.asarray(pipe("a lighthouse at dawn").images[0], float)
     assert np.abs(np.asarray(Image.open(tmp_path / "picture.png")) - expected).mean() < 2
+
+
+def test_video_to_video_example(students, tmp_path, monkeypatch):
+    student, source, target = students("lcm", "sd"), tmp_path / "in.mp4", tmp_path / "out.mp4"
+    with av.open(source, "w") as video:
+        encoder = video.add_stream("h264", rate=12, width=36, height=16)
+        for level in range(0, 250, 50):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (36, 16), (level, 0, 0)))
+            video.mux(encoder.encode(frame))
+        video.mux(encoder.encode())
+    monkeypatch.setattr(sys, "argv", list(map(str, ["video", student, source, target, "a fox"])))
+    with torch.compiler.set_stance("force_eager"):
+        runpy.run_path(str(EXAMPLES / "video_to_video.py"))
+        with av.open(source) as video:
+            frames = [frame.to_image() for frame in video.decode(video=0)]
+        expected = np.stack([*lcm_toolkit.stream(lcm_toolkit.load(student), frames, "a fox")])
+    with av.open(target) as video:
+        assert video.streams.video[0].average_rate == 12
+        found = np.stack([frame.to_image() for frame in video.decode(video=0)])
+    assert found.shape == (5, 16, 32, 3)
+    brightness = [x.mean(axis=-1).ravel() for x in (found, expected)]  # the codec blurs colours
+    assert np.corrcoef(*brightness)[0, 1] > 0.9

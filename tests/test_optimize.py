@@ -223,17 +223,10 @@ def test_the_sampler_never_waits_for_the_device(students, monkeypatch):
 
 
 @pytest.mark.parametrize("extra", [{}, {"eta": 0.0}], ids=["direct", "stock loop"])
-def test_the_tiny_decoder_is_diffusers_own(students, tmp_path, extra):
-    widths, depths = (8, 8), (1, 1)
-    AutoencoderTiny(
-        encoder_block_out_channels=widths,
-        decoder_block_out_channels=widths,
-        num_encoder_blocks=depths,
-        num_decoder_blocks=depths,
-    ).save_pretrained(tmp_path)
+def test_the_tiny_decoder_is_diffusers_own(students, tiny_autoencoder, extra):
     pipe = load(students("lcm-lora", "sd"), dtype=torch.float32)
-    fast = optimize(pipe, compile=False, tiny_decoder=tmp_path)
-    pipe.vae = AutoencoderTiny.from_pretrained(tmp_path).to(pipe.device)
+    fast = optimize(pipe, compile=False, tiny_decoder=tiny_autoencoder)
+    pipe.vae = AutoencoderTiny.from_pretrained(tiny_autoencoder).to(pipe.device)
     assert_agree(pipe, fast, **extra)
 
 

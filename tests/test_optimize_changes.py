@@ -168,7 +168,7 @@ def test_packed_weights_draw_the_same_at_every_size_with_no_compiler(students, p
         for call in [*CALLS, {"height": 24, "width": 40}, {"num_images_per_prompt": 3}, {}]:
             with torch.inference_mode(bool(call)):
                 agreed(pipe, fast, **call)
-    assert fast._engine._unet.of(pipe.unet).network.conv_in.weight.is_mkldnn
+    assert fast._engine.unet.of(pipe.unet).network.conv_in.weight.is_mkldnn
 
 
 @pytest.mark.parametrize(

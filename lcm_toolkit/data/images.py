@@ -53,19 +53,23 @@ def read_image(file: Readable, resolution: int, bucket_step: int = 0) -> tuple[T
     return uint8_to_pixels(uint8), time_ids
 
 
-def read_uint8(file: Readable, resolution: int, bucket_step: int) -> tuple[Tensor, TimeIds]:
-    """The same as bytes, which are quicker to move to a GPU."""
+def open_image(file: Readable) -> Image.Image:
     try:
         with Image.open(io.BytesIO(file.read_bytes())) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image = _rgb(ImageOps.exif_transpose(stored))
+            return as_rgb(ImageOps.exif_transpose(stored))
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage("not an image") from error
     except (OSError, ValueError, SyntaxError) as error:
         raise UnreadableImage(first_line(error)) from error
+
+
+def read_uint8(file: Readable, resolution: int, bucket_step: int) -> tuple[Tensor, TimeIds]:
+    """The same crop as bytes, which are quicker to move to a GPU."""
+    image = open_image(file)
     width, height = bucket(*image.size, resolution, bucket_step)
     scale = max(width / image.width, height / image.height)
     top, left = round((image.height * scale - height) / 2), round((image.width * scale - width) / 2)
@@ -75,7 +79,7 @@ def read_uint8(file: Readable, resolution: int, bucket_step: int) -> tuple[Tenso
     )
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:

@@ -1,5 +1,7 @@
 """`lcm-toolkit demo`: distil the bundled teacher, then compare. Nothing is downloaded."""
 
+import shlex
+
 from lcm_toolkit.console import say
 from lcm_toolkit.evaluation.evaluate import Evaluation, check_report_folder, publish
 from lcm_toolkit.settings import BUNDLED, DemoSettings, EvaluateSettings
@@ -36,3 +38,4 @@ def run_demo(settings: DemoSettings) -> None:
     scoring = {"prompts": SHOWCASE, "samples": 64, "metrics": [], "cache_dir": student / "cache"}
     request = EvaluateSettings.parse({"model": student, "output": settings.output, **scoring})
     publish(Evaluation(request).run(), settings.output, student)
+    say(f'Try it live: pip install ".[play]", then lcm-toolkit play {shlex.quote(str(student))}')

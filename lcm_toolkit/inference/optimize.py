@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import LCMScheduler
 
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.families.pipeline_classes import few_step_class
+from lcm_toolkit.families.sd import StableDiffusion
+from lcm_toolkit.families.sdxl import StableDiffusionXL
 from lcm_toolkit.pipelines.few_step import PipelineMixin
+from lcm_toolkit.pipelines.scheduling_few_step import follows_path, is_turbo
 from lcm_toolkit.runtime.graphs import room_for_regions
-from lcm_toolkit.runtime.rewrites.engine import Engine
+from lcm_toolkit.runtime.rewrites.engine import Engine, load_tiny
 
 
 def optimize(
@@ -27,7 +33,29 @@ def optimize(
     xformers. `tiny_decoder` (True, a Hub id or a folder) decodes with an `AutoencoderTiny`, which
     is far faster and changes fine detail.
     """
-    engine = Engine(pipe, compile, attention, tiny_decoder)
+    return _with_engine(pipe, Engine(pipe, compile, attention, tiny_decoder))
+
+
+def for_image_to_image(pipe: Any, tiny_autoencoder: bool | str | Path = False) -> Any:
+    """An optimised pipeline for that task, on a student's models and any fast forms of them."""
+    engine = (pipe if isinstance(pipe, Optimized) else optimize(pipe))._engine.sibling()
+    scheduler = pipe.scheduler
+    if not (isinstance(scheduler, LCMScheduler) or follows_path(scheduler) or is_turbo(scheduler)):
+        raise ToolkitError("This pipeline is not a few-step one; give a student from `load`.")
+    family = StableDiffusionXL if engine.is_xl else StableDiffusion
+    stock = family.pipeline_class("image-to-image", hasattr(pipe, "controlnet"))
+    parts = dict(pipe.config) | pipe.components
+    if tiny_autoencoder:
+        parts["vae"] = load_tiny(tiny_autoencoder, engine.is_xl, pipe.vae.dtype).to(pipe.vae.device)
+    names = {*names for names in stock._get_signature_keys(stock)}
+    editor = few_step_class(stock, family.custom_pipeline)(
+        **{k: parts[k] for k in names & parts.keys()}
+    )
+    editor.set_progress_bar_config(disable=True)
+    return _with_engine(editor, engine)
+
+
+def _with_engine(pipe: Any, engine: Engine) -> Any:
     fast = copy.copy(pipe)
     fast.__class__ = _optimized_class(pipe.__class__)
     fast.scheduler = copy.deepcopy(pipe.scheduler)  # a stock `pipe` steps its own without a lock

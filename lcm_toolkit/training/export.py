@@ -33,7 +33,7 @@ def finish_run(
     settings = method.settings
     if step != last:
         say(f"By step {last} different seeds gave nearly one image, so this is step {step}.")
-    student = _student(method, checkpoints, step)
+    student = student_at(method, checkpoints, step)
     as_lora = student.fits_lora_file
     earlier = _manifest_in(run.path)
     # A student whose checkpoint is lost may be further along than the run now is.
@@ -78,7 +78,7 @@ def restore_student(method: Method, checkpoints: Checkpoints, record: RunRecord)
             f"{run.path} has lost {lost[0]} and the checkpoint that it came from; restore one of "
             "them, or choose another --output."
         )
-    student = _student(method, checkpoints, step)
+    student = student_at(method, checkpoints, step)
     with run.publishing(record) as folder:
         write_folder(student, folder, student.fits_lora_file)
         write_text(folder / CARD_FILE, card := card_text(student, student.fits_lora_file, None))
@@ -115,7 +115,7 @@ def push_run(settings: TrainSettings, run: RunFolder, record: RunRecord) -> None
     say(f"Uploaded to {upload.push(files)}.")
 
 
-def _student(method: Method, checkpoints: Checkpoints, step: int) -> Student:
+def student_at(method: Method, checkpoints: Checkpoints, step: int) -> Student:
     collapsed = checkpoints.is_collapsed(step)
     if collapsed:
         say(f"At step {step} all seeds give nearly one image; train longer, or use --init.")
@@ -146,7 +146,9 @@ def export_run(request: ExportSettings) -> Path:
     if request.output.is_file() or visible_entries(request.output):
         raise ToolkitError(f"{request.output} already holds something; choose a new path.")
 
-    student = _student(_method_of(request, record), checkpoints, step)
+    student = student_at(
+        method_of(record, request.run, request.teacher_parts(request.teacher)), checkpoints, step
+    )
     as_lora = request.format == "lora"
     if student.needs_custom_code and request.format != "diffusers":
         raise ToolkitError("This model needs its custom pipeline, so its only format is diffusers.")
@@ -166,8 +168,9 @@ def export_run(request: ExportSettings) -> Path:
     return request.output
 
 
-def _method_of(request: ExportSettings, record: RunRecord) -> Method:
-    places = record.locations(request.run) | request.teacher_parts(request.teacher)
+def method_of(record: RunRecord, folder: Path, given: dict[str, Any]) -> Method:
+    """A run's method, on the very teacher that it had. `given` says where that has moved to."""
+    places = record.locations(folder) | given
     for name in ("teacher", "vae", "style_lora"):
         for place in map(Path, places[name] if name == "style_lora" else [places[name] or ""]):
             if place.is_absolute() and not place.exists():
@@ -179,7 +182,7 @@ def _method_of(request: ExportSettings, record: RunRecord) -> Method:
     family = family_of(method_class.source(settings))
     family.source.variants.chosen |= record.variants
     inputs = model_inputs(settings, family)
-    if request.vae and not record.settings["vae"]:
+    if "vae" in given and not record.settings["vae"]:
         raise ToolkitError("This run had no --vae; leave it out.")
     if changed := record.changed_inputs(inputs):
         raise ToolkitError(

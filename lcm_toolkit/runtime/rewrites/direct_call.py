@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from diffusers import LCMScheduler, StableDiffusionPipeline, StableDiffusionXLPipeline
 from diffusers.image_processor import VaeImageProcessor
+from diffusers.models.embeddings import get_timestep_embedding
 from diffusers.pipelines.stable_diffusion import StableDiffusionPipelineOutput
 from diffusers.pipelines.stable_diffusion_xl.pipeline_output import StableDiffusionXLPipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
@@ -43,34 +44,39 @@ def _call(pipe: Any, arguments: dict[str, Any]) -> SimpleNamespace:
     return call
 
 
-def is_direct(pipe: Any, arguments: dict[str, Any]) -> bool:
-    """Anything else, bad input included, is left to the pipeline's own loop."""
+def has_plain_steps(pipe: Any) -> bool:
+    """Whether it samples as an LCM and decodes as usual, so that our own loop can stand for it."""
     scheduler, processor = pipe.scheduler, pipe.image_processor
-    if (
-        pipe.plain_class not in TEXT_TO_IMAGE
-        or type(scheduler) not in (LCMScheduler, FewStepScheduler)
-        or type(processor) is not VaeImageProcessor
-        or any(map(has_overrides, (pipe, scheduler, processor)))
-    ):
-        return False
-    call, unet, sampling = _call(pipe, arguments), pipe.unet, scheduler.config
     return (
-        vars(call).keys() == ARGUMENTS
-        and isinstance(call.prompt, str | list)
-        and all(side and side % 8 == 0 for side in (call.height, call.width))
-        and (call.guidance_scale <= 1 or unet.config.time_cond_proj_dim is not None)
-        and (sampling.timestep_scaling, sampling.thresholding) == (TIMESTEP_SCALING, False)
-        and sampling.prediction_type in PREDICTION_TYPES
+        type(scheduler) in (LCMScheduler, FewStepScheduler)
+        and type(processor) is VaeImageProcessor
+        and not any(map(has_overrides, (pipe, scheduler, processor)))
+        and scheduler.config.timestep_scaling == TIMESTEP_SCALING
+        and not scheduler.config.thresholding
+        and scheduler.config.prediction_type in PREDICTION_TYPES
         and processor.config.do_normalize
-        and unet.encoder_hid_proj is None
+        and pipe.unet.encoder_hid_proj is None
         and getattr(pipe.vae.config, "latents_mean", None) is None
         and getattr(pipe, "watermark", None) is None
     )
 
 
+def is_direct(pipe: Any, arguments: dict[str, Any]) -> bool:
+    """Anything else, bad input included, is left to the pipeline's own loop."""
+    if pipe.plain_class not in TEXT_TO_IMAGE or not has_plain_steps(pipe):
+        return False
+    call = _call(pipe, arguments)
+    return (
+        vars(call).keys() == ARGUMENTS
+        and isinstance(call.prompt, str | list)
+        and all(side and side % 8 == 0 for side in (call.height, call.width))
+        and (call.guidance_scale <= 1 or pipe.unet.config.time_cond_proj_dim is not None)
+    )
+
+
 def call_directly(pipe: Any, sampler: Sampler, arguments: dict[str, Any]) -> Any:
     call, device = _call(pipe, arguments), sampler.run.device
-    conditions = _conditions(pipe, call, device)
+    conditions = conditions_for(pipe, call, device)
     text = conditions["encoder_hidden_states"]
     pipe.scheduler.set_timesteps(call.num_inference_steps)
     timesteps = pipe.scheduler.timesteps.tolist()
@@ -100,7 +106,7 @@ def call_directly(pipe: Any, sampler: Sampler, arguments: dict[str, Any]) -> Any
     return StableDiffusionPipelineOutput(images, flagged) if call.return_dict else (images, flagged)
 
 
-def _conditions(pipe: Any, call: SimpleNamespace, device: torch.device) -> dict[str, Any]:
+def conditions_for(pipe: Any, call: SimpleNamespace, device: torch.device) -> dict[str, Any]:
     text, _, *pooled = pipe.encode_prompt(
         prompt=call.prompt,
         device=device,
@@ -116,5 +122,5 @@ def _conditions(pipe: Any, call: SimpleNamespace, device: torch.device) -> dict[
         }
     if width := pipe.unet.config.time_cond_proj_dim:
         w = torch.tensor([call.guidance_scale - 1]).repeat(len(text))
-        conditions["timestep_cond"] = pipe.get_guidance_scale_embedding(w, width).to(text)
+        conditions["timestep_cond"] = get_timestep_embedding(1000 * w, width).to(text)
     return conditions

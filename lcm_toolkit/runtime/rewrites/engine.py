@@ -1,5 +1,6 @@
 """Running an SD or SDXL pipeline on the fast forms of its networks."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from lcm_toolkit.runtime.attention import kernel_for
 from lcm_toolkit.runtime.rewrites.direct_call import call_directly, is_direct
 from lcm_toolkit.runtime.rewrites.fast_networks import (
     Derived,
-    FastDecoder,
+    FastAutoencoder,
     FastTextEncoder,
     FastUNet,
     Sampler,
@@ -45,11 +46,18 @@ class Engine:
             )
         kernel_for(pipe.unet, attention, pipe._execution_device, pipe.unet.dtype)
         self.is_xl = is_xl = hasattr(pipe, "text_encoder_2")
-        self.tiny = _load_tiny(TINY_DECODERS[is_xl] if tiny is True else tiny) if tiny else None
-        self._unet = Derived(partial(FastUNet, attention=attention, compiled=compiled))
-        self._decoder = Derived(partial(FastDecoder, compiled=compiled, widen=is_xl and not tiny))
+        self.compiled, self.tiny = compiled, load_tiny(tiny, is_xl) if tiny else None
+        self.fast_unet = partial(FastUNet, attention=attention, compiled=compiled)
+        self.unet = Derived(self.fast_unet)
+        self._decoder = Derived(partial(FastAutoencoder, compiled=compiled, widen=is_xl))
         self._text = {name: Derived(FastTextEncoder) for name in ("text_encoder", "text_encoder_2")}
         self._sampler: Sampler | None = None
+
+    def sibling(self) -> Engine:
+        """For another pipeline on the same U-Net, whose fast form they then share."""
+        other = copy.copy(self)
+        other.tiny, other._sampler, other._decoder = None, None, self._decoder.fresh()
+        return other
 
     def run(self, pipe: Any, call: Callable, arguments: dict[str, Any]) -> Any:
         if is_direct(pipe, arguments) and (sampler := self._sampler_for(pipe)):
@@ -77,22 +85,20 @@ class Engine:
             patch()
             return call(**arguments | wrapped)
 
-    def _fast_networks(self, pipe: Any) -> tuple[FastUNet | None, FastDecoder | None]:
-        unet = self._unet.of(pipe.unet)
+    def _fast_networks(self, pipe: Any) -> tuple[FastUNet | None, FastAutoencoder | None]:
+        unet = self.unet.of(pipe.unet)
         if self.tiny:
             place = (unet.device, unet.dtype) if unet else (pipe._execution_device, pipe.unet.dtype)
             if (self.tiny.device, self.tiny.dtype) != place:
-                self.tiny.to(*place)
+                torch.nn.Module.to(self.tiny, *place)  # diffusers' own warns for nothing
         networks = unet, self._decoder.of(self.tiny or pipe.vae)
         if self._sampler and self._sampler.networks != networks:
             self._sampler = None  # it holds the old copies' memory
         return networks
 
     def _sampler_for(self, pipe: Any) -> Sampler | None:
-        (unet, decoder), scale = (
-            self._fast_networks(pipe),
-            (self.tiny or pipe.vae).config.scaling_factor,
-        )
+        unet, decoder = self._fast_networks(pipe)
+        scale = (self.tiny or pipe.vae).config.scaling_factor
         if unet is None or decoder is None or unet.device != decoder.device:
             return None
         if not (self._sampler and self._sampler.follows(pipe.scheduler, scale)):
@@ -165,8 +171,9 @@ def _decode_call(
     return DecoderOutput(pixels) if return_dict else (pixels,)
 
 
-def _load_tiny(name: str | Path) -> Any:
+def load_tiny(name: bool | str | Path, is_xl: bool, dtype: torch.dtype | None = None) -> Any:
+    name = TINY_DECODERS[is_xl] if name is True else name
     try:
-        return diffusers.AutoencoderTiny.from_pretrained(name).eval()
+        return diffusers.AutoencoderTiny.from_pretrained(name, dtype=dtype).eval()
     except OSError as error:
         raise ToolkitError(f"Cannot load the tiny decoder {name}: {first_line(error)}.") from error

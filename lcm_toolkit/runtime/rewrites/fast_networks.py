@@ -31,6 +31,9 @@ class Derived[T: Fast]:
         self._build = build
         self._kept: tuple[nn.Module, Watch, T] | None = None
 
+    def fresh(self) -> Derived[T]:
+        return Derived(self._build)
+
     def of(self, network: Any) -> T | None:
         """None for a network that must run as it is."""
         if has_global_effects(next(network.parameters()).device):
@@ -85,19 +88,21 @@ def overflows_fp16(vae: Any) -> bool:
     return vae.dtype == torch.float16 and vae.config.force_upcast
 
 
-class FastDecoder:
-    def __init__(self, vae: Any, compiled: bool, widen: bool) -> None:
+class FastAutoencoder:
+    def __init__(self, vae: Any, compiled: bool, widen: bool, encodes: bool = False) -> None:
         """With `widen`, compute in a type that has fp32's range, as stock SDXL pipelines do."""
         self.device, self.dtype = vae.device, vae.dtype
         if widen and overflows_fp16(vae):
             self.dtype = torch.bfloat16 if has_bf16(vae.device) else torch.float32
         fuser = Fuser(self.dtype, fuse=compiled and can_fuse(vae.device))
         self.network, self.copied = fuser.rewrite(vae), fuser.copied
-        self.network.encoder = None
+        if not encodes:
+            self.network.encoder = None
         if repays_packing(vae, self.dtype):
             self.copied |= pack_layers(self.network)
         elif compiled and self.device.type != "cuda":
-            compile_regions(self.network.decoder)
+            for half in filter(None, (self.network.encoder, self.network.decoder)):
+                compile_regions(half)
         self.decode = Replayed(self, vae.device)
 
     def __call__(self, latents: Tensor) -> Tensor:
@@ -108,7 +113,9 @@ class FastDecoder:
 class Sampler:
     """From noise to pixels with no wait for the device, and so one CUDA graph."""
 
-    def __init__(self, unet: FastUNet, decoder: FastDecoder, scheduler: Any, scale: float) -> None:
+    def __init__(
+        self, unet: FastUNet, decoder: FastAutoencoder, scheduler: Any, scale: float
+    ) -> None:
         self.networks, self._scale, device = (unet, decoder), scale, unet.device
         self._config, self._signal = _step_config(scheduler), scheduler.alphas_cumprod.clone()
         self.run = Replayed(partial(_sample, unet, decoder, lcm_schedule(scheduler), scale), device)
@@ -127,7 +134,7 @@ def _step_config(scheduler: Any) -> dict[str, Any]:
 
 def _sample(
     unet: FastUNet,
-    decoder: FastDecoder,
+    decoder: FastAutoencoder,
     schedule: NoiseSchedule,
     scale: float,
     noises: Tensor,
@@ -152,6 +159,9 @@ def _sample(
     result = latents.to(text.dtype) if output == "latents" else decoder(latents / scale)
     pooled = conditions.get("added_cond_kwargs", {}).get("text_embeds", text)
     finite = torch.stack([stage.isfinite().all() for stage in (text, pooled, latents, result)])
-    if output == "bytes":
-        result = (result.float() * 127.5 + 127.5).clamp(0, 255).round().byte().permute(0, 2, 3, 1)
-    return result.contiguous(), finite
+    return (to_uint8(result) if output == "bytes" else result).contiguous(), finite
+
+
+def to_uint8(pixels: Tensor) -> Tensor:
+    """From [-1, 1] to PIL's layout."""
+    return (pixels.float() * 127.5 + 127.5).clamp(0, 255).round().byte().permute(0, 2, 3, 1)
