@@ -20,6 +20,7 @@ import numpy as np
 import psutil
 import torch
 from diffusers import AutoencoderTiny, AutoPipelineForImage2Image
+from diffusers.utils import logging
 from PIL import Image
 
 import lcm_toolkit
@@ -40,6 +41,7 @@ def stock_loop(pipe: Any, frames: Iterable[Image.Image], steps: int) -> Iterator
             PROMPT, device=DEVICE, num_images_per_prompt=1, do_classifier_free_guidance=False
         )
     call = {"prompt_embeds": text} | ({"pooled_prompt_embeds": pooled[0]} if pooled else {})
+    logging.set_verbosity_error()  # it would warn of these timesteps at every frame
     pipe.scheduler.set_timesteps(steps, strength=STRENGTH)
     call |= {"timesteps": pipe.scheduler.timesteps.tolist(), "strength": 1, "guidance_scale": 1}
     for frame in frames:

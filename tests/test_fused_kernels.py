@@ -93,22 +93,27 @@ def test_gated_gelu(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [20, 1280])
-def test_layer_norm(width, dtype):
-    assert_agree(
-        lambda *tensors: fused_ops.FrozenLayerNorm.apply(*tensors, 1e-5),
-        lambda rows, *affine: functional.layer_norm(rows, [width], *affine),
-        [(3, 5, width), (width,), (width,)],
-        dtype,
-        differentiable=1,
-    )
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_layer_norm(inputs, width, dtype):
+    def ours(*tensors):
+        rows, update = (*tensors[:inputs], None)[:2]
+        return torch.cat(fused_ops.FrozenLayerNorm.apply(rows, update, *tensors[inputs:], 1e-5))
+
+    def plain(*tensors):
+        rows = sum(tensors[:inputs])
+        return torch.cat([rows, functional.layer_norm(rows, [width], *tensors[inputs:])])
+
+    shapes = [(3, 5, width)] * inputs + [(width,), (width,)]
+    assert_agree(ours, plain, shapes, dtype, differentiable=inputs)
 
 
-@pytest.mark.parametrize("trained", ["lora", "all"])
+@pytest.mark.parametrize("trained", ["nothing", "lora", "all"])
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
 def test_a_fused_unet_has_the_originals_output_and_gradients(teachers, family, trained):
     unet = UNet2DConditionModel.from_pretrained(teachers[family] / "unet").to(DEVICE)
+    unet.requires_grad_(trained == "all")
     if trained == "lora":
-        unet = with_adapters(unet.requires_grad_(False), UNetFamily.lora_targets, 4, 6)
+        unet = with_adapters(unet, UNetFamily.lora_targets, 4, 6)
     weights = [p for p in unet.parameters() if p.requires_grad]
     random = partial(torch.randn, generator=torch.Generator(DEVICE).manual_seed(0), device=DEVICE)
     with torch.no_grad():
@@ -126,7 +131,9 @@ def test_a_fused_unet_has_the_originals_output_and_gradients(teachers, family, t
     for network in (rewritten, unet):
         output = network(noisy, 499, text, added_cond_kwargs=added).sample
         gradients = torch.autograd.grad(output.square().sum(), [noisy, *weights])
-        results.append((output, gradients[0], torch.cat([x.flatten() for x in gradients[1:]])))
+        results.append(
+            (output, gradients[0], torch.cat([x.flatten() for x in gradients[bool(weights) :]]))
+        )
     assert max(map(error, *results, strict=True)) < 1e-4
 
 
@@ -146,3 +153,15 @@ def test_an_update_too_small_for_bf16_weights_still_counts():
     down, up = (torch.nn.Parameter(torch.full(x, 2**-6, device=DEVICE)) for x in ((1, 64), (1, 1)))
     assert torch.equal((base.weight + up @ down).bfloat16(), base.weight)
     assert low_rank(base, down, up, 1.0)(torch.ones(1, 64, device=DEVICE)).item() == 64 * 2**-12
+
+
+def test_a_fused_unet_follows_live_weights_that_take_no_gradient(teachers):
+    average = UNet2DConditionModel.from_pretrained(teachers["sd"] / "unet").requires_grad_(False)
+    weights = list(average.to(DEVICE).parameters())
+    rewritten = Fuser(torch.float32, fuse=True, live=weights).rewrite(average)
+    for weight in weights:
+        weight.mul_(1.2)
+    noisy, text = (
+        torch.randn(x, generator=seeded()).to(DEVICE) for x in ((2, 4, 2, 2), (2, 3, 16))
+    )
+    assert error(rewritten(noisy, 499, text).sample, average(noisy, 499, text).sample) < 1e-4

@@ -40,7 +40,10 @@ def _channel_sums(images: Tensor, gradient: Tensor | None, table: Tensor, silu: 
 
 
 class GroupNorm(torch.autograd.Function):
-    """The group norm of images + shift, then SiLU if asked. `shift` is per channel, or None."""
+    """The group norm of images + shift, then SiLU if asked. `shift` is per channel, or None.
+
+    Its channels must lie side by side, but its rows need not.
+    """
 
     @staticmethod
     def forward(
@@ -56,7 +59,7 @@ class GroupNorm(torch.autograd.Function):
         images, (rows, channels) = _channels_last(images), _sizes(images)
         table = images.new_empty(len(images), TABLE_ROWS, channels, dtype=torch.float32)
         sums, width = _channel_sums(images, None, table, False), channels // groups
-        shift = None if shift is None else shift.contiguous().expand(len(images), -1)
+        shift = None if shift is None else shift.expand(len(images), -1)
         stride, block = 0 if shift is None else shift.stride(0), _group_block(width)
         kernels.group_statistics[groups, len(images)](
             sums, weight, bias, shift, table, rows, channels, sums.shape[1], width, stride,
@@ -125,29 +128,40 @@ def _gated_gelu(both: Tensor, gradient: Tensor | None, output: Tensor) -> Tensor
 
 
 class FrozenLayerNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        rows = rows.contiguous()
-        context.save_for_backward(rows)
-        context.layer = (weight, bias, epsilon)
-        return _layer_norm(rows, None, *context.layer)
+    """Returns rows + update, and their layer norm. `update` may be None."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(
+        context: Any, rows: Tensor, update: Any, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        rows, context.layer = rows.contiguous(), (weight, bias, epsilon)
+        sums = None if update is None else torch.empty_like(rows)
+        normed = _layer_norm(rows, None, update, sums, *context.layer)
+        rows = rows if sums is None else sums
+        context.save_for_backward(rows)
+        return rows, normed
+
+    @staticmethod
+    def backward(context: Any, of_sum: Tensor, of_normed: Tensor) -> tuple[Tensor | None, ...]:
         (rows,) = context.saved_tensors
-        return _layer_norm(rows, gradient.contiguous(), *context.layer), None, None, None
+        gradient = _layer_norm(rows, of_normed.contiguous(), of_sum, None, *context.layer)
+        return gradient, gradient if context.needs_input_grad[1] else None, None, None, None
 
 
 def _layer_norm(
-    rows: Tensor, gradient: Tensor | None, weight: Tensor, bias: Tensor, epsilon: float
+    rows: Tensor,
+    gradient: Tensor | None,
+    addend: Tensor | None,
+    sums: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    epsilon: float,
 ) -> Tensor:
-    count, width, output = (
-        rows.shape[:-1].numel(),
-        next_power_of_2(len(weight)),
-        rows.new_empty(rows.shape),
-    )
-    at_once = max(1, NORM_BLOCK // width)
+    count, width = rows.shape[:-1].numel(), next_power_of_2(len(weight))
+    addend = None if addend is None else addend.contiguous()
+    output, at_once = rows.new_empty(rows.shape), max(1, NORM_BLOCK // width)
     kernels.layer_norm[(cdiv(count, at_once),)](
-        rows, gradient, weight, bias, output, count, len(weight), epsilon, at_once, width
-    )
+        rows, gradient, addend, sums, weight, bias, output, count, len(weight), epsilon, at_once,
+        width,
+    )  # fmt: skip
     return output

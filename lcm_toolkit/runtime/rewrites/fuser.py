@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from diffusers import UNet2DConditionModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.upsampling import Upsample2D
@@ -26,7 +27,7 @@ from lcm_toolkit.runtime.rewrites.layers import (
 from lcm_toolkit.runtime.rewrites.low_rank import LowRankConv, LowRankLinear, low_rank
 from lcm_toolkit.runtime.sharing import shallow_copy
 from lcm_toolkit.runtime.watch import has_plain_weights, storage_address
-lazy from lcm_toolkit.runtime.rewrites.fused_layers import fused
+lazy from lcm_toolkit.runtime.rewrites.fused_layers import fused, project_time_once
 lazy from lcm_toolkit.runtime.rewrites.fused_ops import GatedGelu
 
 
@@ -95,6 +96,8 @@ class Fuser(Rewriter):
                 own.attn2 = FusedAttention(own.attn2, self._stacked, self.kernel, True)
         if isinstance(own, Upsample2D):
             return self._folded(own)
+        if self.fuse and isinstance(own, UNet2DConditionModel):
+            project_time_once(own, self._derive, self.live)
         return fused(own) if self.fuse else own
 
     def _held(self, weight: Tensor) -> Any:

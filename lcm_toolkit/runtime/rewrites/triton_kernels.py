@@ -181,14 +181,17 @@ def gated_gelu(inputs, gradients, outputs, channels, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def layer_norm(
-    inputs, gradients, weight, bias, outputs, rows, channels, epsilon,
+    inputs, gradients, addends, sums, weight, bias, outputs, rows, channels, epsilon,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Given `gradients`, write those of the inputs."""
+    """Of inputs + addends, which go to `sums`. Given `gradients`, write the inputs' + addends."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     at, inside = row * channels + column, (row < rows) & (column < channels)
     x = tl.load(inputs + at, inside, 0.0).to(tl.float32)
+    if sums is not None:
+        x += tl.load(addends + at, inside, 0.0)
+        tl.store(sums + at, x, inside)
     centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / channels, 0.0)
     inverse_std = tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / channels + epsilon)
     normal, scale = centred * inverse_std, tl.load(weight + column, column < channels, 0.0)
@@ -198,4 +201,6 @@ def layer_norm(
         scaled = tl.load(gradients + at, inside, 0.0).to(tl.float32) * scale
         explained = tl.sum(scaled, 1)[:, None] + normal * tl.sum(scaled * normal, 1)[:, None]
         result = (scaled - explained / channels) * inverse_std
+        if addends is not None:
+            result += tl.load(addends + at, inside, 0.0)
     tl.store(outputs + at, result, inside)
