@@ -155,6 +155,7 @@ def exact_arithmetic(monkeypatch):
 def packing(monkeypatch):
     """Treat tiny models as large ones are treated on a CPU."""
     monkeypatch.setattr(packed_layers, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(packed_layers, "MIN_WINOGRAD_POSITIONS", 10 * 10)
     monkeypatch.setattr(packed_layers, "size_of", lambda network: "large")
 
 

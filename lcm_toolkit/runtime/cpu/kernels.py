@@ -83,7 +83,7 @@ class FrozenConv2d(nn.Conv2d):
         return _Product.apply(rows, matrix, self.bias).permute(0, 3, 1, 2)
 
 
-def _doubled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def doubled_by_product(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Each pixel gives a 4x4 patch, and the patches are added where they overlap."""
     count, _, height, width = images.shape
     if count * height * width > MAX_POSITIONS:
@@ -105,7 +105,7 @@ def use_cpu_kernels(network: nn.Module, dtype: torch.dtype) -> None:
         elif isinstance(layer, LowRankLinear):
             layer.product = _product
         elif isinstance(layer, FoldedUpsample) and _is_large_and_frozen(layer.weight):
-            layer.doubled = _doubled
+            layer.doubled = doubled_by_product
         elif type(layer) is nn.Conv2d and _is_large_and_frozen(layer.weight) and _is_usual(layer):
             layer.__class__ = FrozenConv2d
 

@@ -8,14 +8,19 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from diffusers.models.resnet import ResnetBlock2D
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.nn import functional
 
-from lcm_toolkit.runtime.cpu.kernels import MIN_WEIGHTS, has_product
+from lcm_toolkit.runtime.cpu import winograd
+from lcm_toolkit.runtime.cpu.kernels import MIN_WEIGHTS, doubled_by_product, has_product
+from lcm_toolkit.runtime.rewrites.layers import FoldedUpsample, is_plain_resnet
 from lcm_toolkit.runtime.size import size_of
 from lcm_toolkit.runtime.watch import storage_address
 
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
+MIN_WINOGRAD_POSITIONS, MAX_WINOGRAD_WEIGHTS = 16 * 16, 2**22
 
 
 class _Packed(nn.Module, ABC):
@@ -61,6 +66,46 @@ class PackedConv2d(_Packed):
         return torch.ops.mkldnn._convolution_pointwise(images, *arguments)
 
 
+class WinogradConv2d(PackedConv2d):
+    """Its weight takes four times the memory, which only a large feature map repays."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__(conv)
+        self._plain = self.weight
+        self._transformed: Tensor | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[2:].numel() < MIN_WINOGRAD_POSITIONS:
+            return super().forward(images)
+        if self._transformed is None:
+            self._transformed = winograd.transformed(self._plain)
+        return winograd.convolve(images, self._transformed, self.bias)
+
+
+class InPlaceResnet(ResnetBlock2D):
+    """A large new tensor comes from the system page by page, which takes longer than filling it."""
+
+    def forward(self, images: Tensor, temb: Any = None) -> Tensor:
+        hidden = self.conv1(functional.silu(self.norm1(images), inplace=True))
+        if self.time_emb_proj:
+            hidden += self.time_emb_proj(functional.silu(temb))[..., None, None]
+        hidden = self.conv2(functional.silu(self.norm2(hidden), inplace=True))
+        return hidden.add_(self.conv_shortcut(images) if self.conv_shortcut else images)
+
+
+def _packed(layer: Any) -> nn.Module:
+    if isinstance(layer, nn.Linear):
+        return PackedLinear(layer)
+    geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
+    suits_winograd = (
+        geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
+        and layer.bias is not None
+        and layer.weight.dtype == torch.float32
+        and layer.weight.numel() <= MAX_WINOGRAD_WEIGHTS
+    )
+    return (WinogradConv2d if suits_winograd else PackedConv2d)(layer)
+
+
 def repays_packing(network: Any, dtype: torch.dtype) -> bool:
     """A small network spends its time in Python, which compiling removes and packing does not."""
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -71,6 +116,11 @@ def repays_packing(network: Any, dtype: torch.dtype) -> bool:
 def pack_layers(network: nn.Module) -> set[int]:
     """Replace a copy's large layers, and return the addresses of the weights that they copy."""
     copied = set()
+    if is_plain_resnet(network):
+        network.__class__ = InPlaceResnet
+    elif isinstance(network, FoldedUpsample):
+        network.doubled = doubled_by_product
+        return set()
     for name, layer in list(network.named_children()):
         is_conv = (
             type(layer) is nn.Conv2d
@@ -79,7 +129,7 @@ def pack_layers(network: nn.Module) -> set[int]:
         )
         if (is_conv or type(layer) is nn.Linear) and layer.weight.numel() >= MIN_WEIGHTS:  # type: ignore[operator]
             copied.add(storage_address(layer.weight))
-            setattr(network, name, (PackedConv2d if is_conv else PackedLinear)(layer))  # type: ignore[arg-type]
+            setattr(network, name, _packed(layer))
         elif not isinstance(layer, LoraLayer):  # a copy shares those with the original
             copied |= pack_layers(layer)
     return copied

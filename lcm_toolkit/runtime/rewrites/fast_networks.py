@@ -60,11 +60,12 @@ class FastUNet:
         self.device, self.dtype = unet.device, unet.dtype  # each asking walks the whole network
         kernel = kernel_for(unet, attention, self.device, self.dtype)
         fuse = compiled and can_fuse(unet.device)
-        fuser = Fuser(self.dtype, kernel, fuse)
+        packs = repays_packing(unet, self.dtype)
+        fuser = Fuser(self.dtype, kernel, fuse, channels_last=not packs)
         self.network, self.copied = fuser.rewrite(unet), fuser.copied
         fused = (module for module in self.network.modules() if isinstance(module, FusedAttention))
         self._text_readers = [module for module in fused if module.to_q is not None]
-        if repays_packing(unet, self.dtype):
+        if packs:
             self.copied |= pack_layers(self.network)
         elif compiled and self.device.type != "cuda":
             compile_regions(self.network)
@@ -94,11 +95,12 @@ class FastAutoencoder:
         self.device, self.dtype = vae.device, vae.dtype
         if widen and overflows_fp16(vae):
             self.dtype = torch.bfloat16 if has_bf16(vae.device) else torch.float32
-        fuser = Fuser(self.dtype, fuse=compiled and can_fuse(vae.device))
+        fuse, packs = compiled and can_fuse(vae.device), repays_packing(vae, self.dtype)
+        fuser = Fuser(self.dtype, fuse=fuse, channels_last=not packs)
         self.network, self.copied = fuser.rewrite(vae), fuser.copied
         if not encodes:
             self.network.encoder = None
-        if repays_packing(vae, self.dtype):
+        if packs:
             self.copied |= pack_layers(self.network)
         elif compiled and self.device.type != "cuda":
             for half in filter(None, (self.network.encoder, self.network.decoder)):

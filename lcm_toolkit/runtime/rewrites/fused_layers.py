@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lcm_toolkit.runtime.rewrites.fused_ops import BiasedSum, FrozenLayerNorm, GatedGelu, GroupNorm
+from lcm_toolkit.runtime.rewrites.layers import is_plain_resnet
 from lcm_toolkit.runtime.rewrites.low_rank import LowRankConv, OnPixels
 
 SD_BLOCKS = {
@@ -122,17 +123,6 @@ class FusedNormAndSilu(nn.GroupNorm):
         return _normed(self, images, True)
 
 
-def _is_plain_resnet(block: Any) -> bool:
-    adds_time = block.time_embedding_norm == "default" or block.time_emb_proj is None
-    usual = adds_time and block.output_scale_factor == 1
-    unusual = block.upsample or block.downsample or block.skip_time_act
-    known = all(type(conv) in (nn.Conv2d, LowRankConv) for conv in (block.conv1, block.conv2))
-    shortcut = block.conv_shortcut is None or type(block.conv_shortcut) in (nn.Conv2d, OnPixels)
-    parts = (block.norm1, block.norm2, block.nonlinearity)
-    is_stock = tuple(map(type, parts)) == (nn.GroupNorm, nn.GroupNorm, nn.SiLU)
-    return usual and known and shortcut and is_stock and not unusual
-
-
 def _is_plain_transformer(model: Any) -> bool:
     projections = (model.proj_in, model.proj_out)
     on_rows = model.use_linear_projection or {*map(type, projections)} <= {nn.Conv2d, OnPixels}
@@ -154,7 +144,7 @@ def _is_plain_block(block: Any) -> bool:
 
 
 def project_time_once(unet: Any, derive: Callable[..., nn.Parameter], live: Container) -> None:
-    """Give all of a U-Net's resnets their shifts from one product, unless their weights are live."""
+    """Give all of a U-Net's resnets their shifts in one product, unless their weights are live."""
     blocks: list[Any] = [x for x in unet.modules() if isinstance(x, FusedResnet | ResnetBlock2D)]
     is_usual = unet.time_embed_act is None and all(
         type(x) is FusedResnet and type(x.time) is nn.Linear and x.time.weight not in live
@@ -180,7 +170,7 @@ def project_time_once(unet: Any, derive: Callable[..., nn.Parameter], live: Cont
 def fused(module: Any) -> nn.Module:
     """One module of a copy in its fused form, if it has one. The module is used up."""
     kind = type(module)
-    if kind is ResnetBlock2D and _is_plain_resnet(module):
+    if is_plain_resnet(module):
         return FusedResnet(module)
     if kind is Transformer2DModel and _is_plain_transformer(module):
         return FusedTransformer(module)

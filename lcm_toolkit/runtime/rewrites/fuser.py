@@ -59,8 +59,9 @@ class Fuser(Rewriter):
 
     can_fuse = staticmethod(can_fuse)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, channels_last: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
         # The addresses of the storages whose later edits its copies would not see.
         self.copied: set[int] = set()
         self._derived: dict[tuple[int, ...], tuple[Any, nn.Parameter]] = {}
@@ -103,8 +104,10 @@ class Fuser(Rewriter):
     def _held(self, weight: Tensor) -> Any:
         if weight in self.live:
             return weight
-        layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
-        held = weight.detach().to(self.dtype).contiguous(memory_format=layout)
+        held = weight.detach().to(self.dtype)
+        held = (
+            held.contiguous(memory_format=self._layout) if weight.ndim == 4 else held.contiguous()
+        )
         if storage_address(held) != storage_address(weight):
             self.copied.add(storage_address(weight))
         return nn.Parameter(held, False)
@@ -112,7 +115,7 @@ class Fuser(Rewriter):
     def _derive(self, make: Callable[..., Tensor], *sources: Tensor) -> nn.Parameter:
         key = tuple(source.data_ptr() for source in sources)
         if key not in self._derived:  # the sources are kept, so that no address is used again
-            self._derived[key] = (sources, self._held(make(*sources)))
+            self._derived[key] = (sources, nn.Parameter(make(*sources).to(self.dtype), False))
             self.copied.update(map(storage_address, sources))
         return self._derived[key][1]
 
@@ -182,4 +185,5 @@ class Fuser(Rewriter):
 
     def _in_parts(self, weight: Tensor) -> Tensor:
         """Folded whole, its fp32 intermediates would be the peak of loading a model."""
-        return torch.cat([folded(part).to(self.dtype) for part in weight.split(64)], dim=1)
+        parts = [folded(part).to(self.dtype) for part in weight.split(64)]
+        return torch.cat(parts, dim=1).contiguous(memory_format=torch.channels_last)

@@ -6,11 +6,25 @@ from typing import Any
 
 import torch
 from diffusers.models.attention_processor import Attention
+from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lcm_toolkit.runtime.attention import Kernel
-from lcm_toolkit.runtime.rewrites.low_rank import LowRankConv
+from lcm_toolkit.runtime.rewrites.low_rank import LowRankConv, OnPixels
+
+
+def is_plain_resnet(block: Any) -> bool:
+    if type(block) is not ResnetBlock2D:
+        return False
+    adds_time = block.time_embedding_norm == "default" or block.time_emb_proj is None
+    usual = adds_time and block.output_scale_factor == 1
+    unusual = block.upsample or block.downsample or block.skip_time_act
+    known = all(type(conv) in (nn.Conv2d, LowRankConv) for conv in (block.conv1, block.conv2))
+    shortcut = block.conv_shortcut is None or type(block.conv_shortcut) in (nn.Conv2d, OnPixels)
+    parts = (block.norm1, block.norm2, block.nonlinearity)
+    is_stock = tuple(map(type, parts)) == (nn.GroupNorm, nn.GroupNorm, nn.SiLU)
+    return usual and known and shortcut and is_stock and not unusual
 
 
 def folded(weight: Tensor) -> Tensor:
