@@ -316,7 +316,7 @@ class ExportSettings(FindsTeacher):
     guidance: Scale | None = None
     """The guidance_scale to bake into a single file. Default: the student's usual one."""
     checkpoint: Literal["last", "best"] | CountOrZero | None = None
-    """last, best, or a step number. Default: the last, or the best if the last has collapsed."""
+    """last, best, or a step number. Default: the one that the run itself exported."""
 
 
 class StreamSettings(Settings):

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -27,7 +28,7 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 from torchvision.transforms.functional import gaussian_blur
 
-from lcm_toolkit import ToolkitError, evaluate, load
+from lcm_toolkit import ToolkitError, evaluate, load, train
 from lcm_toolkit.data.images import to_pixels
 from lcm_toolkit.evaluation import distances, metrics
 from lcm_toolkit.evaluation.baselines import Baseline, Trial, student_baselines
@@ -81,6 +82,15 @@ def test_frechet_distance_between_gaussians(shift, spread):
     assert distances.frechet_distance(white, spread * white + shift) == pytest.approx(
         expected, abs=1e-6
     )
+
+
+def test_patch_distance_is_the_frechet_distance_of_all_patches(monkeypatch):
+    monkeypatch.setattr(distances, "PATCH_SCALES", [1])
+    first, second = torch.rand(2, 5, 3, 7, 9, generator=seeded())
+    sets = first[:, :1].expand_as(first), second**2  # grey, so its covariance is singular
+    own, wanted = (functional.unfold(x, 3).mT.flatten(0, 1) for x in sets)
+    expected = 100 * distances.frechet_distance(own, wanted) / wanted.var(0).sum().item()
+    assert distances.patch_distance(*map(distances.patches, sets)) == pytest.approx(expected)
 
 
 def test_kernel_distance_between_gaussians():
@@ -266,24 +276,32 @@ def test_a_report_is_replaced_only_by_its_own_students(students, tmp_path):
     assert snapshot(tmp_path / "report") != before
 
 
+def row_of(name, role, steps, value, noise=0.01):
+    wobble = noise * value * torch.randn(20, generator=seeded(steps + len(name)))
+    return Row(name, role, steps, steps, 1, {"fid": value}, [], {"fid": (value + wobble).tolist()})
+
+
 @pytest.mark.parametrize(
-    ("student_scores", "rival", "verdict"),
+    ("scores", "noise", "rival", "verdict"),
     [
-        ((30, 10.5, 10), 50, "Use 2 steps at guidance_scale 1: the student beats"),
-        (
-            (30, 20, 10),
-            9,
-            "With 4 steps at guidance_scale 1, the student loses to Published",
-        ),
+        ((30, 10.5, 10), 0.01, 50, "Use 2 steps at guidance_scale 1: the student beats"),
+        ((30, 10.5, 10), 0.3, 50, "Use 4 steps at guidance_scale 1: the student beats"),
+        ((30, 20, 10), 0.01, 9, "With 4 steps at guidance_scale 1, the student loses to Published"),
+        ((30, 20, 10), 0.3, 9.5, "With 4 steps at guidance_scale 1, there is no measurable"),
+        ((30, 20, 10), 0.3, 10.5, "With 4 steps at guidance_scale 1, there is no measurable"),
     ],
 )
-def test_the_verdict_picks_the_fewest_good_steps_and_admits_defeat(student_scores, rival, verdict):
-    rows = [
-        Row("Student", "student", n, n, 1, {"fid": x})
-        for n, x in zip((1, 2, 4), student_scores, strict=True)
-    ]
-    rows += [Row("Published", "other", n, n, 1, {"fid": rival}) for n in (1, 2, 4)]
+def test_the_verdict_says_only_what_the_scores_show(scores, noise, rival, verdict):
+    rows = [row_of("Student", "student", *x, noise) for x in zip((1, 2, 4), scores, strict=True)]
+    rows += [row_of("Published", "other", steps, rival) for steps in (1, 2, 4)]
     assert Comparison(rows, [], 8, "", "", 1.0).verdict().startswith(verdict)
+
+
+def test_an_untrained_lora_does_not_beat_its_teacher(quick, scoring, tmp_path):
+    student = train("lcm-lora", **quick(tmp_path / "run", max_steps=1, learning_rate=1e-12))
+    result = evaluate(student, **scoring | {"samples": 24, "guidance": 1})
+    rows = [row for row in result.rows if row.role != "solver"]
+    assert "no measurable difference from Undistilled" in replace(result, rows=rows).verdict()
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import PROMPTS, build, seeded
+from support import PROMPTS, build, generated, seeded
 
 from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.diffusion.guidance import guidance_features
@@ -74,3 +74,28 @@ def test_what_cannot_be_a_start_says_why(students, quick, tmp_path):
     ]:
         with pytest.raises(ToolkitError, match=message):
             train("dmd2", **quick(tmp_path / "run", **changes))
+
+
+def test_a_run_that_ends_worse_than_its_start_exports_the_start(
+    quick, tmp_path, monkeypatch, capsys
+):
+    settings = quick(None, "pixel", max_steps=2, learning_rate=1e-6, validate_every=2)
+    start = train("lcm-lora", **settings | {"output": tmp_path / "start"})
+    settings |= {"output": tmp_path / "run", "init": start, "learning_rate": 0.3}
+    monkeypatch.setattr("lcm_toolkit.training.validation.MIN_SAMPLES", 20)
+    run = train("lcm-lora", **settings)
+    assert "measurably worse than the one that it started from" in capsys.readouterr().err
+    assert "so this is its start" in (run / "README.md").read_text()
+    assert read_json(run / "student.json")["step"] == 0
+    torch.testing.assert_close(*(generated(load(x)) for x in (run, start)), atol=2e-3, rtol=0)
+
+    shutil.rmtree(start)  # more steps bring more samples, on which the start is scored again
+    monkeypatch.setattr("lcm_toolkit.training.validation.MIN_SAMPLES", 24)
+    assert read_json(train("lcm-lora", **settings | {"max_steps": 3}) / "student.json")["step"] == 0
+
+
+def test_a_run_that_is_no_worse_exports_its_last_step(quick, students, tmp_path):
+    settings = {"init": students("lcm-lora", "sd"), "learning_rate": 1e-9, "validate_every": 2}
+    run = train("lcm-lora", **quick(tmp_path, **settings))
+    assert read_json(run / "student.json")["step"] == 3
+    assert "measurably better" not in (run / "report.html").read_text()

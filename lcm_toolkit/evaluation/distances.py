@@ -1,5 +1,7 @@
 """Distances between two sets of feature vectors, one vector per row."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,9 +17,13 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     """The squared Wasserstein-2 distance between Gaussians fitted to the two sets."""
     sets = [features.double() for features in (first, second)]
     means = [features.mean(0) for features in sets]
+    roots = [torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in sets]
+    return _between_gaussians(means, roots)
+
+
+def _between_gaussians(means: Sequence[Tensor], roots: Sequence[Tensor]) -> float:
     # With covariance R'R, the trace of the root of two covariances' product is the nuclear norm
     # of R1 R2'. That stays exact when there are fewer samples than features.
-    roots = [torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in sets]
     overlap = torch.linalg.matrix_norm(roots[0] @ roots[1].T, "nuc")
     covariance = roots[0].square().sum() + roots[1].square().sum() - 2 * overlap
     return max(0.0, float((means[0] - means[1]).square().sum() + covariance))
@@ -62,13 +68,19 @@ def diversity(features: Tensor, period: int) -> float:
 
 
 def patches(images: Tensor) -> dict[str, Tensor]:
-    """Small patches at three scales: (images, at most 64 patches, numbers) for each."""
+    """The moments of each image's small patches, at most 64 at each of three scales.
+
+    They are the sum of p p', for patches p with a 1 appended, so those of images add up.
+    """
     found = {}
     for scale in PATCH_SCALES:
-        pooled = functional.avg_pool2d(images.float(), scale, ceil_mode=True)
+        pooled = functional.avg_pool2d(images.double(), scale, ceil_mode=True)
         side = min(PATCH_SIDE, *pooled.shape[-2:])
         stride = -(-(max(pooled.shape[-2:]) - side + 1) // 8)
-        found[f"scale{scale}"] = functional.unfold(pooled, side, stride=stride).transpose(1, 2)
+        columns = functional.pad(
+            functional.unfold(pooled, side, stride=stride), (0, 0, 0, 1), value=1
+        )
+        found[f"scale{scale}"] = columns @ columns.mT
     return found
 
 
@@ -77,6 +89,16 @@ def patch_distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float
 
     It needs no trained network and few images, and notices blur, noise and lost contrast.
     """
-    pairs = [(first[scale].flatten(0, 1), second[scale].flatten(0, 1)) for scale in second]
-    shares = [frechet_distance(a, b) / max(float(b.var(0).sum()), 1e-12) for a, b in pairs]
+    shares = []
+    for scale in second:
+        means, roots = zip(*(_gaussian(x[scale].sum(0)) for x in (first, second)), strict=True)
+        shares.append(_between_gaussians(means, roots) / max(float(roots[1].square().sum()), 1e-12))
     return 100 * sum(shares) / len(shares)
+
+
+def _gaussian(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, and a root R of the covariance R'R."""
+    count, total = moments[-1, -1], moments[-1, :-1]
+    scatter = moments[:-1, :-1] - total.outer(total) / count
+    variances, axes = torch.linalg.eigh(scatter / (count - 1).clamp(min=1))
+    return total / count, (axes * variances.clamp(min=0).sqrt()).T

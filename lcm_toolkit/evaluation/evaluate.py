@@ -23,6 +23,7 @@ from lcm_toolkit.evaluation.baselines import (
     teacher_baselines,
 )
 from lcm_toolkit.evaluation.card_scores import update_card
+from lcm_toolkit.evaluation.intervals import Score, blocks_of, jackknife
 from lcm_toolkit.evaluation.metrics import Dino, Features, Metric, load_metrics
 from lcm_toolkit.evaluation.report import METRICS_FILE, REPORT_FILE, write_report
 from lcm_toolkit.evaluation.results import Comparison, Role, Row
@@ -36,7 +37,7 @@ from lcm_toolkit.runtime.precision import default_device, device_name
 from lcm_toolkit.settings import EvaluateSettings, recorded_settings
 
 # Part of the cache's keys: raise it whenever a metric would give other features.
-FEATURES_VERSION = 1
+FEATURES_VERSION = 2
 # What each metric saw in one set of images.
 type Evidence = dict[Metric, Features]
 type Batch = tuple[torch.Tensor, Sequence[str]]
@@ -162,11 +163,11 @@ class Evaluation:
             self._sample_teacher(self.teacher, scheduler) if self.teacher else ({}, [])
         )
         for row, features in teachers + students:
-            row.scores = self._score(features, real or reference)
+            row.record(self._score(features, real or reference))
         rows = [row for row, _ in teachers + students]
         family, noise_floor = self.student.family, {} if real else rows[0].scores
         if real and teachers:
-            noise_floor = self._score(teachers[0][1], reference)
+            noise_floor = {k: x.value for k, x in self._score(teachers[0][1], reference).items()}
         return Comparison(
             rows,
             prompts=[self.trial.prompt(i) for i in range(len(rows[0].images))],
@@ -262,9 +263,17 @@ class Evaluation:
             for metric, found in parts.items()
         }
 
-    def _score(self, samples: Evidence, reference: Evidence) -> dict[str, float]:
-        period = len(self.trial.prompts)
-        scores = (
-            metric.scores(samples[metric], reference[metric], period) for metric in self.metrics
-        )
-        return {name: value for some in scores for name, value in some.items()}
+    def _score(self, samples: Evidence, reference: Evidence) -> dict[str, Score]:
+        count, period = self.trial.samples, len(self.trial.prompts)
+        prompts = torch.arange(count) % period
+
+        def scores(kept: torch.Tensor) -> dict[str, float]:
+            found: dict[str, float] = {}
+            for metric in self.metrics:
+                own, wanted = (
+                    {k: x[kept] for k, x in y[metric].items()} for y in (samples, reference)
+                )
+                found |= metric.scores(own, wanted, len(prompts[kept].unique()))
+            return found
+
+        return jackknife(scores, blocks_of(count, period))

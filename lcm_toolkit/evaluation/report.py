@@ -31,9 +31,9 @@ def write_report(
     folder: Path,
     comparison: Comparison | None,
     log: Sequence[dict[str, Any]] = (),
-    best_step: int | None = None,
+    better_step: int | None = None,
 ) -> Path:
-    """`log` is a run's metrics.jsonl, and `best_step` its best checkpoint."""
+    """`log` is a run's metrics.jsonl, and `better_step` a checkpoint that beat the exported one."""
     charts = [
         _quality_against_latency(comparison) if comparison else None,
         _curve(log, "patch_distance", "Validation: patch distance at 4 steps"),
@@ -50,17 +50,12 @@ def write_report(
         comparison=comparison,
         charts=[chart for chart in charts if chart],
         headings=METRICS,
-        better_step=_clearly_better_step(log, best_step),
+        better_step=better_step,
     )
     write_text(folder / REPORT_FILE, page)
     if comparison:
         write_versioned_json(folder / METRICS_FILE, FORMAT_VERSION, comparison.as_json())
     return folder / REPORT_FILE
-
-
-def _clearly_better_step(log: Sequence[dict[str, Any]], best_step: int | None) -> int | None:
-    scores = {row["step"]: row["patch_distance"] for row in log if "patch_distance" in row}
-    return best_step if best_step and scores[best_step] < 0.8 * scores[max(scores)] else None
 
 
 def _embedded(image: Image.Image) -> str:

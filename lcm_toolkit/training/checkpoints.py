@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.evaluation.intervals import Score
 from lcm_toolkit.files import (
     PARTIAL_PREFIX,
     as_record,
@@ -21,13 +22,26 @@ from lcm_toolkit.files import (
 from lcm_toolkit.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
-QUALITY, DIVERSITY = "patch_distance", "diversity"
+# Names in a validation's row of the log. The distances are `Score`s, by steps and reference.
+QUALITY, DIVERSITY, DIVERSITY_MARGIN = "patch_distance", "diversity", "diversity_margin"
+SAMPLES, DISTANCES = "validation_samples", "distances"
+# The step of the student that --init gave. It is kept for export, and never resumed from.
+START = 0
 # A student has collapsed when its seeds differ by less than this fraction of the teacher's.
 COLLAPSED_BELOW = 0.5
 
 
 def has_collapsed(row: dict[str, Any]) -> bool:
-    return row.get(DIVERSITY, 1) < COLLAPSED_BELOW
+    return row.get(DIVERSITY, 1) + row.get(DIVERSITY_MARGIN, 0) < COLLAPSED_BELOW
+
+
+def beats(row: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether one validation is measurably better than another somewhere, and worse nowhere."""
+    if SAMPLES not in row or row[SAMPLES] != other.get(SAMPLES) or has_collapsed(row):
+        return False
+    pairs = [(Score(*x), Score(*other[DISTANCES][name])) for name, x in row[DISTANCES].items()]
+    is_better = any(own.is_below(rival) for own, rival in pairs)
+    return has_collapsed(other) or (is_better and not any(b.is_below(a) for a, b in pairs))
 
 
 def standing(row: dict[str, Any]) -> float:
@@ -56,21 +70,41 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdigit())
+        return sorted({int(number) for number in numbers if number.isdigit()} - {START})
+
+    def exportable(self) -> list[int]:
+        return [START] * self._path(START).exists() + self.steps()
+
+    def validations(self) -> dict[int, dict[str, Any]]:
+        """The latest one of each kept step."""
+        kept = self.exportable()
+        return {x["step"]: x for x in self.run.metrics() if QUALITY in x and x["step"] in kept}
 
     def best(self) -> int | None:
-        """The kept step with the lowest validation distance, of those that have not collapsed."""
-        kept = self.steps()
-        scored = [x for x in self.run.metrics() if x["step"] in kept and standing(x) < math.inf]
-        return min(scored, key=standing)["step"] if scored else None
+        """The lowest validation distance, of steps that neither collapsed nor lost to the start."""
+        rows = self.validations()
+        good = [x for x in rows.values() if not (has_collapsed(x) or self._lost(x, rows))]
+        return min(good, key=standing)["step"] if good else None
+
+    def _lost(self, row: dict[str, Any], rows: dict[int, dict[str, Any]]) -> bool:
+        return beats(rows.get(START, {}), row)
+
+    def better_than_last(self) -> int | None:
+        rows, best = self.validations(), self.best()
+        is_better = best is not None and beats(rows[best], rows.get(self.steps()[-1], {}))
+        return best if is_better else None
 
     def is_collapsed(self, step: int) -> bool:
-        return any(has_collapsed(row) for row in self.run.metrics() if row["step"] == step)
+        return has_collapsed(self.validations().get(step, {}))
 
     def chosen(self) -> int:
-        """The step to export: the last, unless it has collapsed and an earlier one has not."""
-        last = self.steps()[-1]
-        return (self.is_collapsed(last) and self.best()) or last
+        """The step to export: the last, or the best if the last collapsed or lost to the start."""
+        rows, last, best = self.validations(), self.steps()[-1], self.best()
+        has_failed = last in rows and (has_collapsed(rows[last]) or self._lost(rows[last], rows))
+        return best if has_failed and best is not None else last
+
+    def forget_start(self) -> None:
+        remove(self._path(START))
 
     def state(self, step: int) -> State:
         file = self._path(step) / "state.json"

@@ -31,9 +31,19 @@ def finish_run(
     """Export the chosen checkpoint into the run's own folder, with its card and report."""
     run, step, last = checkpoints.run, checkpoints.chosen(), checkpoints.steps()[-1]
     settings = method.settings
-    if step != last:
-        say(f"By step {last} different seeds gave nearly one image, so this is step {step}.")
     student = student_at(method, checkpoints, step)
+    if step != last:
+        fault = (
+            "different seeds gave nearly one image"
+            if checkpoints.is_collapsed(last)
+            else "the student was measurably worse than the one that it started from"
+        )
+        say(
+            remark
+            := f"By step {last} {fault}, so this is {f'step {step}' if step else 'its start'}."
+        )
+        remark = " ".join(filter(None, (remark, student.outcome.remark)))
+        student = replace(student, outcome=student.outcome._replace(remark=remark))
     as_lora = student.fits_lora_file
     earlier = _manifest_in(run.path)
     # A student whose checkpoint is lost may be further along than the run now is.
@@ -54,9 +64,8 @@ def finish_run(
         write_folder(student, folder, as_lora)
         write_text(folder / CARD_FILE, edited)
         write_text(folder / "config.yaml", as_yaml(settings.model_copy(update=bought)))
-        write_report(
-            folder, comparison, run.metrics(), checkpoints.best() if step == last else None
-        )
+        better = checkpoints.better_than_last() if step == last else None
+        write_report(folder, comparison, run.metrics(), better)
         if comparison:
             save_sheet(comparison, folder / SHEET_FILE)
     record.cards, record.finished = [card], True
@@ -72,8 +81,8 @@ def restore_student(method: Method, checkpoints: Checkpoints, record: RunRecord)
     needed = [*manifest.get("files", []), MANIFEST_FILE, CARD_FILE]
     if not (lost := [name for name in needed if not _is_whole(run.path / name)]):
         return
-    steps = checkpoints.steps()
-    if not steps or (step := manifest.get("step") or checkpoints.chosen()) not in steps:
+    step = manifest.get("step", checkpoints.chosen() if checkpoints.steps() else None)
+    if step not in checkpoints.exportable():
         raise ToolkitError(
             f"{run.path} has lost {lost[0]} and the checkpoint that it came from; restore one of "
             "them, or choose another --output."
@@ -118,7 +127,7 @@ def push_run(settings: TrainSettings, run: RunFolder, record: RunRecord) -> None
 def student_at(method: Method, checkpoints: Checkpoints, step: int) -> Student:
     collapsed = checkpoints.is_collapsed(step)
     if collapsed:
-        say(f"At step {step} all seeds give nearly one image; train longer, or use --init.")
+        say(f"At step {step} seeds give nearly one image at 1 or 4 steps; train on, or use --init.")
     outcome = method.outcome([row for row in checkpoints.run.metrics() if row["step"] <= step])
     if outcome.remark:
         say(outcome.remark)
@@ -130,8 +139,9 @@ def export_run(request: ExportSettings) -> Path:
     run = RunFolder(request.run)
     record = run.record() if run.exists() else None
     checkpoints = Checkpoints(run)
-    if record is None or not (steps := checkpoints.steps()):
+    if record is None or not checkpoints.steps():
         raise ToolkitError(f"{request.run} is not a training run with a checkpoint.")
+    steps = checkpoints.exportable()
     named: dict[int | str | None, int | None] = {
         None: checkpoints.chosen(),
         "last": steps[-1],

@@ -19,7 +19,7 @@ from lcm_toolkit.evaluation.sheets import save_sheet
 from lcm_toolkit.methods.base import Progress
 from lcm_toolkit.runtime.distributed import all_gather, broadcast
 from lcm_toolkit.training.budget import Budget
-from lcm_toolkit.training.checkpoints import Checkpoints, State, standing
+from lcm_toolkit.training.checkpoints import SAMPLES, START, Checkpoints, State, standing
 from lcm_toolkit.training.stepper import Stepper
 from lcm_toolkit.training.validation import Validator
 
@@ -60,11 +60,14 @@ class Loop:
         self._bad_steps: list[str] = []
         self._next_checkpoint = time.monotonic() + MIN_CHECKPOINT_SECONDS
         self._seconds_per_step = 0.0
-        self._best = min(map(standing, self.folder.metrics()), default=math.inf)
+        self._best = min(
+            (standing(row) for row in self.folder.metrics() if row["step"]), default=math.inf
+        )
 
     def run(self, total_steps: int) -> Comparison | None:
         """Train to the end of the budget, and return the validation of the step to export."""
         state, orders = self.state, Orders(total_steps)
+        self._validate_start()
         layout = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
         bar = progress("Training", total_steps, initial=state.step, bar_format=layout)
         with bar, _deferred_signals() as signals:
@@ -170,6 +173,25 @@ class Loop:
         rounds = self.validator.rounds
         return step * rounds // total_steps > previous * rounds // total_steps
 
+    def _validate_start(self) -> None:
+        """Keep and score the student that --init gave, since the run may end up worse than it."""
+        state, checkpoints, validator = self.state, self.checkpoints, self.validator
+        if state.step == START and self.accelerator.is_main_process:
+            checkpoints.forget_start()  # that of an attempt which came to nothing
+        if validator is None:
+            return
+        if state.step == START and self.settings.init:
+            parts = self.stepper.tensors() if self._holds_weights else {}
+            if self.accelerator.is_main_process:
+                checkpoints.save(state, parts)
+            self._log([{"step": START, **validator.run(final=False)[0]}])
+            return
+        count = broadcast(checkpoints.validations().get(START, {}).get(SAMPLES))
+        if count not in (None, len(validator.prompts)):  # new limits have bought more samples
+            self.stepper.restore(checkpoints, checkpoints.state(START))
+            self._log([{"step": START, **validator.run(final=False)[0]}])
+            self.stepper.restore(checkpoints, state)
+
     def _validate(self, final: bool) -> Comparison | None:
         if self.validator is None:
             return None
@@ -200,7 +222,9 @@ class Loop:
         if self.accelerator.is_main_process:
             self.folder.log(rows)
             for row in rows:
-                values = {k: v for k, v in row.items() if k != "step" and v is not None}
+                values = {
+                    k: v for k, v in row.items() if k != "step" and isinstance(v, int | float)
+                }
                 self.accelerator.log(values, step=row["step"])
 
 

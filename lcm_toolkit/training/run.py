@@ -219,7 +219,7 @@ class Run:
         settings = self.settings
         if settings.validate_every == 0:
             return None
-        is_needed = settings.validate_every or self.method.can_collapse
+        is_needed = settings.validate_every or settings.init or self.method.can_collapse
         if not (is_needed or allowance.rounds or size_of(self.family.skeleton) == "small"):
             say("This run is too short to repay validation; --validate-every forces it.")
             return None

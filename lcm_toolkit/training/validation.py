@@ -4,6 +4,7 @@ import itertools
 import time
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -16,6 +17,7 @@ from lcm_toolkit.data.images import to_images
 from lcm_toolkit.diffusion.guidance import Guidance
 from lcm_toolkit.diffusion.randomness import SeededStream, Stream, permutation
 from lcm_toolkit.evaluation.distances import patch_distance, patches
+from lcm_toolkit.evaluation.intervals import BLOCKS, Score, jackknife
 from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS
 from lcm_toolkit.methods.base import Method
@@ -23,7 +25,13 @@ from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.models.denoiser import Denoiser
 from lcm_toolkit.runtime.distributed import all_gather
 from lcm_toolkit.runtime.precision import device_name
-from lcm_toolkit.training.checkpoints import DIVERSITY, QUALITY
+from lcm_toolkit.training.checkpoints import (
+    DISTANCES,
+    DIVERSITY,
+    DIVERSITY_MARGIN,
+    QUALITY,
+    SAMPLES,
+)
 
 FEWER_STEPS, NOISES = (2, 1), 4
 ROLES = ("teacher", "undistilled", "student")
@@ -45,15 +53,22 @@ class Allowance:
         affordable = max(MIN_SAMPLES, min(MAX_SAMPLES, int(forwards / 2 / once)))
         self.count = max(count, affordable) if may_grow or not count else count
         sheet = min(self.count, COLUMNS) * FORWARDS_PER_DECODE
-        each = self.count * steps[0] + sheet * (len(steps) + 1)
+        each = self.count * (steps[0] + 1) + sheet * (len(steps) + 1)
         self.final_forwards = self.count * 2 * sum(steps) + sheet * 2 * len(steps)
         self.rounds = max(0, min(MAX_ROUNDS, int((forwards - self.count * once) / each)))
 
 
-def _diversity(latents: Tensor) -> float:
-    """The mean distance between the two seeds of each prompt."""
-    differences = latents[1::2] - latents[:-1:2]
-    return differences.nan_to_num(0, 0, 0).flatten(1).norm(dim=1).mean().item()
+def _diversity(latents: Tensor, reference: Tensor) -> Score:
+    """The mean distance between the two seeds of each prompt, as a share of the reference's."""
+    own, wanted = (
+        (x[1::2] - x[:-1:2]).nan_to_num(0, 0, 0).flatten(1).norm(dim=1)
+        for x in (latents, reference)
+    )
+
+    def share(kept: Tensor) -> dict[str, float]:
+        return {DIVERSITY: float(own[kept].mean() / wanted[kept].mean().clamp(min=1e-12))}
+
+    return jackknife(share, torch.arange(len(own)) % BLOCKS)[DIVERSITY]
 
 
 class Validator:
@@ -79,15 +94,19 @@ class Validator:
         self.chunks = chunks(allowance.count, settings.resolution)
         conditions = (encoder.condition([self.prompts[i] for i in chunk]) for chunk in self.chunks)
         self.conditions = [{name: x.cpu() for name, x in some.items()} for some in conditions]
+        self._blocks = torch.arange(allowance.count) // seeds_each % BLOCKS
+        # A critic pulls the student toward the data, which may well be away from the teacher.
+        real = self._training_latents() if method.can_collapse and dataset.has_images else []
+        self._real = torch.stack(real) if real else None
 
-    def run(self, final: bool) -> tuple[dict[str, float], Comparison]:
+    def run(self, final: bool) -> tuple[dict[str, Any], Comparison]:
         """Return the scores to log, and all rows."""
         results = [self._reference]
         method, settings, usual = self.method, self.settings, self.method.sampling_steps
         for steps in (usual, *FEWER_STEPS):
             if final and settings.teacher:
                 results.append(self._few_steps("undistilled", self._undistilled, steps, True))
-            scored = final or steps == usual or (method.can_collapse and steps == 1)
+            scored = final or steps in (usual, 1)
             results.append(self._few_steps("student", self.student, steps, scored))
         results.sort(key=lambda result: (ROLES.index(result[0].role), result[0].steps))
         autoencoder = Autoencoder(
@@ -106,11 +125,33 @@ class Validator:
             timing=f"network only, per image in a batch, on {device_name(self.device)}",
             guidance_scale=self._guidance_scale(),
         )
-        scores = {QUALITY: rows[-1].scores[QUALITY]}
+        ends = {
+            row.steps: (row, x)
+            for row, x in results
+            if row.role == "student" and row.steps in (1, usual)
+        }
+        distances = {f"{steps}/reference": row.score(QUALITY) for steps, (row, _) in ends.items()}
+        scores: dict[str, Any] = {QUALITY: rows[-1].scores[QUALITY], SAMPLES: len(self.prompts)}
         if method.can_collapse:
-            students = (x for row, x in results if row.role == "student" and row.scores)
-            scores[DIVERSITY] = min(map(_diversity, students)) / _diversity(self._reference[1])
-        return scores, comparison
+            diversity = min(_diversity(x, self._reference[1]) for _, x in ends.values())
+            scores |= {DIVERSITY: diversity.value, DIVERSITY_MARGIN: diversity.margin()}
+        if self._real is not None:
+            distances |= {f"{k}/data": self._distance(x, self._real) for k, (_, x) in ends.items()}
+        return scores | {DISTANCES: distances}, comparison
+
+    def _distance(self, latents: Tensor, reference: Tensor) -> Score:
+        sets = patches(latents.nan_to_num(0, 0, 0)), patches(reference)
+
+        def distance(kept: Tensor) -> dict[str, float]:
+            return {QUALITY: patch_distance(*({k: x[kept] for k, x in y.items()} for y in sets))}
+
+        return jackknife(distance, self._blocks)[QUALITY]
+
+    def _training_latents(self) -> list[Tensor]:
+        shape = self.batches.samples[0].shape
+        samples = itertools.cycle(x for x in self.batches.samples if x.shape == shape)
+        taken = itertools.islice(samples, len(self.prompts))
+        return [self.batches.cache[sample.latent][MEAN] for sample in taken]
 
     def _guidance_scale(self) -> float | None:
         """What a stock pipeline is to be given."""
@@ -129,9 +170,7 @@ class Validator:
     @cached_property
     def _reference(self) -> tuple[Row, Tensor]:
         if not self.settings.teacher:
-            samples = itertools.islice(itertools.cycle(self.batches.samples), len(self.prompts))
-            means = [self.batches.cache[sample.latent][MEAN] for sample in samples]
-            return Row("Data", "teacher", 0, 0), torch.stack(means)
+            return Row("Data", "teacher", 0, 0), torch.stack(self._training_latents())
         steps = self.settings.draw_steps
         latents, milliseconds = self._sample(self.teacher, steps, True)
         calls = steps * self.teacher.guidance.calls
@@ -143,9 +182,7 @@ class Validator:
         latents, milliseconds = self._sample(denoiser, steps, scored)
         row = Row(role.capitalize(), role, steps, steps, milliseconds)
         if scored:
-            row.scores[QUALITY] = patch_distance(
-                patches(latents.nan_to_num(0, 0, 0)), patches(self._reference[1])
-            )
+            row.record({QUALITY: self._distance(latents, self._reference[1])})
         return row, latents
 
     def _sample(self, denoiser: Denoiser, steps: int, whole: bool) -> tuple[Tensor, float]:
