@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP ?= $(BIN)/python -m pip
 
 .PHONY: demo test
 
@@ -14,10 +15,10 @@ test: .venv/installed-dev
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+	$(PIP) install --quiet --editable .
 	touch $@
 
 .venv/installed-dev: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,metrics,play,xformers]"
+	$(PIP) install --quiet --editable ".[dev,metrics,play,xformers]"
 	touch $@ .venv/installed
