@@ -3,7 +3,8 @@
     python -m benchmarks.methods [--model sd15|sdxl] [--methods NAME ...] [--memory GIB]
 
 Each is a whole run through the public API, validation and export included. With --memory, the run
-may allocate no more than that on the GPU, and chooses its own batch layout to fit.
+may allocate no more than that on the GPU, and chooses its own batch layout to fit. The
+estimates are those of --dry-run.
 """
 
 import argparse
@@ -14,12 +15,14 @@ from pathlib import Path
 import torch
 from transformers import Dinov2Config, Dinov2Model
 
-import lcm_toolkit
 from benchmarks.harness import DEVICE, isolated, peak_gibibytes, print_table
 from benchmarks.random_models import ARCHITECTURES, saved_model
 from benchmarks.training import write_images
 from lcm_toolkit.files import read_json_lines
-from lcm_toolkit.methods import METHODS
+from lcm_toolkit.methods import METHODS, training_settings
+from lcm_toolkit.training.forecast import step_flops, sustained_rate
+from lcm_toolkit.training.plan import Plan
+from lcm_toolkit.training.run import run_training
 
 ON_GPU = DEVICE.type == "cuda"
 
@@ -28,7 +31,7 @@ def run(method: str, model: Path, scratch: Path, options: argparse.Namespace) ->
     if options.memory:
         total = torch.cuda.get_device_properties(DEVICE).total_memory
         torch.cuda.set_per_process_memory_fraction(options.memory * 2**30 / total)
-    output = lcm_toolkit.train(
+    settings = training_settings(
         method,
         teacher=model,
         data=scratch / "images",
@@ -40,13 +43,16 @@ def run(method: str, model: Path, scratch: Path, options: argparse.Namespace) ->
         validate_every=options.steps if ON_GPU else 0,
         **({"discriminator": scratch / "dino"} if method == "add" else {}),
     )
+    plan = Plan(settings)
+    estimates = step_flops(plan) / sustained_rate(plan), plan.estimate.peak(plan.layout) / 2**30
+    output = run_training(settings)
     rates = [
         row["samples_per_second"]
         for row in read_json_lines(output / "metrics.jsonl")
         if "loss" in row
     ]
     seconds = options.batch_size / statistics.median(rates[len(rates) // 2 :])
-    return [method, f"{seconds:.3g}", f"{peak_gibibytes():.1f}"]
+    return [method, *(f"{x:.3g}" for x in (seconds, estimates[0], peak_gibibytes(), estimates[1]))]
 
 
 def main() -> None:
@@ -65,7 +71,10 @@ def main() -> None:
     native = 1024 if "xl" in options.model else 512
     options.resolution = options.resolution or (native if ON_GPU else 256)
 
-    model, rows = isolated(saved_model, options.model), [["", "Seconds per step", "Peak GiB"]]
+    model, rows = (
+        isolated(saved_model, options.model),
+        [["", "Seconds per step", "Estimated", "Peak GiB", "Estimated"]],
+    )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         write_images(scratch / "images", 2 * options.batch_size, options.resolution)

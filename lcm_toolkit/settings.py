@@ -235,6 +235,8 @@ class TrainSettings(TeacherSettings):
     """Allow that repository to be public."""
     dry_run: bool = False
     """Print the resolved settings and estimates, reading configs only."""
+    device_memory: Positive | None = None
+    """With --dry-run: plan for a GPU of this many GB, instead of this machine's device."""
     ema_decay: Annotated[float, Field(ge=0, lt=1)] = BY_MODEL
     """Decay of the target network's weights; 0 uses the student itself."""
     guidance_boost: Annotated[float, Field(ge=1, le=10**6)] = BY_MODEL

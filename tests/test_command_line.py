@@ -1,6 +1,7 @@
 """Flags, configs, defaults and refusals."""
 
 import json
+import re
 import shutil
 from importlib.metadata import version
 
@@ -37,6 +38,26 @@ def configs(teachers, tmp_path_factory):
 def dry_run(capsys, *arguments):
     main(["train", *map(str, arguments), "--dry-run"])
     return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("teacher", "gigabytes", "answer", "teraflops"),
+    [("sd15", 8, "# It fits.", 0.803), ("sdxl", 6, "does not fit the device's 6.0 GiB", 6.76)],
+)
+def test_a_dry_run_for_another_card(
+    configs, capsys, tmp_path, teacher, gigabytes, answer, teraflops
+):
+    command = ["train", "lcm-lora", "--teacher", configs / teacher, "--output", tmp_path]
+    command += ["--device-memory", gigabytes]
+    main([*map(str, command), "--dry-run"])
+    shown = capsys.readouterr().out
+    assert answer in shown and yaml.safe_load(shown)["mixed_precision"] == "bf16"
+    minutes, step = re.search(
+        r"([\d.]+) (?:min|h) for 1,000 steps of ([\d.]+) TFLOP", shown
+    ).groups()
+    assert float(step) == pytest.approx(12 * 6 * teraflops, rel=0.01)
+    assert float(minutes) == pytest.approx(9.6 if teacher == "sd15" else 1.4)
+    assert "only for --dry-run" in refusal(*command)
 
 
 @pytest.mark.parametrize(("teacher", "resolution"), [("sd15", 512), ("sdxl", 1024)])

@@ -15,6 +15,8 @@ from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.cli import run
 from lcm_toolkit.families.ldm_reader import SingleFile
 from lcm_toolkit.loaders.source import LORA_FILE, ModelSource
+from lcm_toolkit.methods import training_settings
+from lcm_toolkit.training.plan import Plan
 
 
 @pytest.fixture
@@ -133,6 +135,17 @@ def test_what_is_no_lora_is_refused_from_the_listing(own_hub, monkeypatch, names
     with pytest.raises(ToolkitError, match=message):
         load("a/b")
     assert not fetched_variants(own_hub)
+
+
+def test_the_download_that_a_dry_run_names_is_the_one_that_follows(own_hub, base, quick, tmp_path):
+    settings = quick(tmp_path / "run", teacher=base, mixed_precision="fp16", max_steps=1)
+    source = Plan(training_settings("lcm-lora", **settings)).family.source
+    parts = ["unet", "vae", "text_encoder", "tokenizer"]
+    expected = source.download_size(parts)
+    assert not fetched_variants(own_hub)
+    train("lcm-lora", **settings)
+    assert expected == sum(x.stat().st_size for x in source.folder.rglob("*.safetensors")) > 0
+    assert source.download_size(parts) == 0
 
 
 def test_a_wait_for_the_rate_limit_is_shown(own_hub, base, quick, tmp_path):

@@ -266,6 +266,10 @@ class Family(ABC):
         tokens = (resolution // self.resolution_multiple) ** 2
         return BLOCK_ACTIVATIONS * self.feature_width * len(self.blocks(self.skeleton)) * tokens
 
+    def forward_flops(self, resolution: int) -> float:
+        """Roughly those of one sample's forward pass."""
+        return 2 * self.skeleton.num_parameters() * (resolution // self.resolution_multiple) ** 2
+
     def condition_size(self) -> int:
         """The most numbers in one prompt's condition, for estimating the cache; 0 if unknown."""
         return 0

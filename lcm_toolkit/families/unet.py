@@ -9,6 +9,7 @@ from diffusers import LCMScheduler
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from lcm_toolkit.diffusion.schedule import (
     LCM_GRID_SIZE,
@@ -18,7 +19,7 @@ from lcm_toolkit.diffusion.schedule import (
     lcm_schedule,
 )
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.families.base import Condition, Family
+from lcm_toolkit.families.base import TIME_IDS, Condition, Family
 from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.runtime.rewrites.fuser import Fuser
 
@@ -140,3 +141,19 @@ class UNetFamily(Family):
                 elif isinstance(module, BasicTransformerBlock):
                     total += 34 * module.dim * positions
         return total
+
+    def forward_flops(self, resolution: int) -> float:
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            x = torch.empty(1, *self.latent_shape(resolution))
+            self.predict(self.skeleton, x, torch.zeros(1), self._blank_condition())
+        return counter.get_total_flops()
+
+    def _blank_condition(self) -> Condition:
+        config, condition = self.config, {"label": torch.zeros(1, dtype=torch.long)}
+        if self.reads_text:
+            condition["text"] = torch.empty(self.condition_size()).view(
+                1, -1, config.cross_attention_dim
+            )
+        if width := config.get("projection_class_embeddings_input_dim"):
+            condition["pooled"] = torch.empty(1, width - 6 * config.addition_time_embed_dim)
+        return condition | {TIME_IDS: torch.empty(1, 6)}

@@ -181,6 +181,17 @@ class ModelSource:
         return {}
 
     def weight_files(self, component: str, half: bool = False) -> list[Path]:
+        return self._fetch(self._weight_names(component, half))
+
+    def download_size(self, components: Sequence[str]) -> int:
+        """The bytes of their weights that the cache lacks."""
+        if not (hub := self._repository):
+            return 0
+        models = (x for x in components if issubclass(self.component_class(x), torch.nn.Module))
+        names = (name for x in models for name in self._weight_names(x, half=False))
+        return sum(entry.size for x in names if (entry := hub.files[x]) and not hub.is_cached(x))
+
+    def _weight_names(self, component: str, half: bool) -> list[str]:
         inside, variants = self.folder_of(component).relative_to(self.folder), self.variants
         found = {
             variant: names
@@ -199,7 +210,7 @@ class ModelSource:
             )
 
         variants.chosen[component] = min(found, key=drawbacks)
-        return self._fetch(found[variants.chosen[component]])
+        return found[variants.chosen[component]]
 
     def lora_file(self) -> Path:
         """The one LoRA that it holds. Nothing else is fetched."""

@@ -1,5 +1,6 @@
 """A teacher put together from several places: a single file, another VAE, style LoRAs."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,11 @@ class Teacher(ModelSource):
     @cached_property
     def style_digest(self) -> str:
         return "".join(f"+{weight}*{digest([file])}" for file, weight in self.styles)
+
+    def download_size(self, components: Sequence[str]) -> int:
+        own = [x for x in components if not (self.file or (x == "vae" and self._vae))]
+        vae = self._vae.download_size(["vae"]) if isinstance(self._vae, LoneModel) else 0
+        return super().download_size(own) + vae
 
     def marks(self) -> dict[str, Any]:
         """Its locations, with a mark in place of each that is local."""

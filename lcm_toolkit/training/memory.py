@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from lcm_toolkit.console import gibibytes
-from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families import Family
 from lcm_toolkit.methods.base import Method
 from lcm_toolkit.settings import TrainSettings
@@ -37,12 +36,13 @@ class MemoryEstimate:
 
     @classmethod
     def of(
-        cls, method: Method, device: torch.device, dtype: torch.dtype, processes: int
+        cls, method: Method, device: torch.device | None, dtype: torch.dtype, processes: int
     ) -> MemoryEstimate:
+        """With no `device`, for a GPU that has Triton."""
         settings, family, extras = method.settings, method.family, method.extras(dtype)
         half = dtype != torch.float32
         # Under CUDA's autocast, torch's own norms keep fp32 values.
-        widens = device.type == "cuda" and half and not family.rewriter.can_fuse(device)
+        widens = device and device.type == "cuda" and half and not family.rewriter.can_fuse(device)
         frozen = family.skeleton.num_parameters()
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
         export = 4 * (trained if family.loads_lora_files else frozen)
@@ -89,19 +89,21 @@ class MemoryEstimate:
         even = unit * math.ceil(own / unit / math.ceil(own / unit / max(1, fitting // unit)))
         return Layout(min(settings.device_batch_size or even, own), checkpointing)
 
-    def check_fits(self, settings: TrainSettings, memory: int) -> None:
-        if self.weights + self.activations * CHECKPOINTED_FRACTION > memory:
-            remedy = (
-                "lower --lora-rank or --resolution, or use --mixed-precision bf16"
-                if settings.lora_rank
-                else "choose a smaller --model or --resolution"
-                if not settings.teacher
-                else "use the method lcm-lora, or --fsdp on several GPUs"
-            )
-            raise ToolkitError(
-                f"This run's weights and optimiser need {gibibytes(self.weights)}, which with one "
-                f"sample does not fit the device's {gibibytes(memory)}; {remedy}."
-            )
+    def misfit(self, settings: TrainSettings, memory: int) -> str | None:
+        """Why not even one sample fits, if so."""
+        if self.weights + self.activations * CHECKPOINTED_FRACTION <= memory:
+            return None
+        remedy = (
+            "lower --lora-rank or --resolution, or use --mixed-precision bf16"
+            if settings.lora_rank
+            else "choose a smaller --model or --resolution"
+            if not settings.teacher
+            else "use the method lcm-lora, or --fsdp on several GPUs"
+        )
+        return (
+            f"This run's weights and optimiser need {gibibytes(self.weights)}, which with one "
+            f"sample does not fit the device's {gibibytes(memory)}; {remedy}."
+        )
 
 
 def _lora_parameters(family: Family, rank: int) -> int:

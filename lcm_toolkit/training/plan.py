@@ -5,7 +5,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
-from lcm_toolkit.console import gibibytes, plural
+from lcm_toolkit.console import gibibytes
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.data.classes import labelled
 from lcm_toolkit.data.encoding import Encoder
@@ -21,7 +21,6 @@ from lcm_toolkit.runtime.precision import DTYPES, device_memory, forbid_spilling
 from lcm_toolkit.runtime.size import size_of
 from lcm_toolkit.settings import TrainSettings
 from lcm_toolkit.training.memory import MemoryEstimate
-from lcm_toolkit.training.run_folder import as_yaml
 
 
 class Plan:
@@ -40,7 +39,10 @@ class Plan:
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # "no" is also its default
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
         small, fine = size_of(family.skeleton) == "small", method_class.takes_small_differences
-        precision = training_precision(asked, self.device, small, fine)
+        if card := requested.device_memory:  # some recent GPU, which need not be here
+            precision = asked or ("fp16" if fine else "bf16")
+        else:
+            precision = training_precision(asked, self.device, small, fine)
         # A resumed run has its student in a checkpoint, and no need for the one it started from.
         self.start = (
             EarlierStudent(requested.init, family) if requested.init and not inherited else None
@@ -51,11 +53,11 @@ class Plan:
         family.source.variants.half = precision != "no" and settings.lora_rank > 0
 
         self._check_processes()
-        self.estimate = MemoryEstimate.of(self.method, self.device, self.dtype, self.processes)
+        device = None if card else self.device
+        self.estimate = MemoryEstimate.of(self.method, device, self.dtype, self.processes)
         forbid_spilling(self.device)
-        self.memory = device_memory(self.device) // (
-            self.processes if self.device.type == "cpu" else 1
-        )
+        sharing = self.processes if self.device.type == "cpu" else 1
+        self.memory = int(card * 2**30) if card else device_memory(self.device) // sharing
         self.layout = self.estimate.layout(self.method, self.memory, self.processes)
         self.cache = Cache(settings.cache_dir)
 
@@ -122,20 +124,6 @@ class Plan:
             ("teacher", family.name) if self.settings.teacher else ("model", family.source.name)
         )
         return kind, f"{name}, {size_of(family.skeleton)}, {family.summary()}"
-
-    def describe(self) -> str:
-        settings, estimate, layout = self.settings, self.estimate, self.layout
-        checkpointing = "with" if layout.gradient_checkpointing else "without"
-        return (
-            f"{as_yaml(settings)}"
-            f"# {': '.join(self.summary())}\n"
-            f"# estimated memory: {gibibytes(estimate.peak(layout))} of {gibibytes(self.memory)} "
-            f"({gibibytes(estimate.weights)} weights and optimiser; "
-            f"{plural(layout.device_batch_size, 'sample')} per micro-batch, "
-            f"{checkpointing} gradient checkpointing)\n"
-            f"# estimated disk: {gibibytes(estimate.run_folder(settings))} in the output, and "
-            f"{gibibytes(1000 * estimate.cache_per_sample)} of cache per 1,000 images"
-        )
 
     def build_networks(self) -> Networks:
         """The first step that needs weights."""

@@ -17,6 +17,7 @@ ADJUSTABLE = {
     *("output", "max_steps", "max_minutes", "cache_dir", "mixed_precision", "device_batch_size"),
     *("gradient_checkpointing", "attention", "checkpoint_every", "keep_checkpoints"),
     *("validate_every", "report_to", "push_to_hub", "hub_public", "dry_run", "fsdp"),
+    "device_memory",
 }
 # These name inputs, which may move so long as their content stays the same.
 LOCATIONS = (

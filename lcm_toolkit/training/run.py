@@ -25,6 +25,7 @@ from lcm_toolkit.training import preparation
 from lcm_toolkit.training.budget import Budget, seconds_per_forward
 from lcm_toolkit.training.checkpoints import Checkpoints, State
 from lcm_toolkit.training.export import finish_run, push_run, restore_student, upload_for
+from lcm_toolkit.training.forecast import forecast
 from lcm_toolkit.training.loop import Loop
 from lcm_toolkit.training.plan import Plan
 from lcm_toolkit.training.record import LOCATIONS, RunRecord, model_inputs
@@ -43,7 +44,9 @@ def train(method: str, config: str | Path | None = None, **settings: Any) -> Pat
 
 def run_training(requested: TrainSettings) -> Path:
     if requested.dry_run:
-        print(Plan(requested).describe())
+        print(forecast(Plan(requested)))
+    elif requested.device_memory:
+        raise ToolkitError("--device-memory is only for --dry-run.")
     else:
         Run(requested).execute()
     return requested.output
@@ -62,7 +65,8 @@ class Run:
         is_continued = earlier and earlier.method == requested.method
         plan = Plan(command, earlier.defaults() if earlier and is_continued else None)
         plan.family.source.variants.chosen |= earlier.variants if earlier else {}
-        plan.estimate.check_fits(plan.settings, plan.memory)
+        if misfit := plan.estimate.misfit(plan.settings, plan.memory):
+            raise ToolkitError(misfit)
         self.dataset = plan.dataset()
         self.plan = plan = plan if earlier else _fitted_to_time(plan, command)
         self.settings, self.method, self.family = plan.settings, plan.method, plan.family

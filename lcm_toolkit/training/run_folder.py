@@ -125,7 +125,7 @@ def _as_lines(rows: list[dict[str, Any]]) -> str:
 
 def as_yaml(settings: TrainSettings) -> str:
     """Settings in the form that --config reads. Repeating a run never repeats its upload."""
-    left_out = {"dry_run", "push_to_hub", "hub_public"}
+    left_out = {"dry_run", "device_memory", "push_to_hub", "hub_public"}
     values = settings.model_dump(mode="json", exclude=left_out, exclude_none=True)
     return yaml.safe_dump(
         {"method": settings.method, **values},
