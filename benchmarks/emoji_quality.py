@@ -31,7 +31,7 @@ from lcm_toolkit.evaluation.distances import frechet_distance
 from lcm_toolkit.evaluation.results import Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, contact_sheet
 from lcm_toolkit.families import family_of
-from lcm_toolkit.inference.loading import locate
+from lcm_toolkit.inference.locating import locate
 from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.models.autoencoder import Autoencoder
 from lcm_toolkit.settings import BUNDLED

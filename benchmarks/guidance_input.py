@@ -21,7 +21,7 @@ from lcm_toolkit.evaluation.baselines import (
     teacher_baselines,
 )
 from lcm_toolkit.families import family_of
-from lcm_toolkit.inference.loading import locate
+from lcm_toolkit.inference.locating import locate
 from lcm_toolkit.models.teacher import Teacher
 
 SAMPLES = 128

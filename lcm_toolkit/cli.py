@@ -28,7 +28,7 @@ lazy from lcm_toolkit.demo.playground import play
 lazy from lcm_toolkit.demo.show import run_demo
 lazy from lcm_toolkit.evaluation.evaluate import run_evaluation
 lazy from lcm_toolkit.inference.generate import generate
-lazy from lcm_toolkit.training.export import export_run
+lazy from lcm_toolkit.training.export import export
 lazy from lcm_toolkit.training.run import run_training
 
 
@@ -45,7 +45,7 @@ VERBS = {
         "score a student against its teacher and the alternatives", EvaluateSettings, "model"
     ),
     "play": Verb("try a student in the browser", PlaySettings, "model"),
-    "export": Verb("export a checkpoint of a run", ExportSettings, "run"),
+    "export": Verb("export a run, or merge a LoRA into a checkpoint", ExportSettings, "model"),
 }
 # One might expect a second of these to add to the first.
 SINGLE_INPUTS = ("data", "init", "prompts", "real")
@@ -134,7 +134,7 @@ def _execute(settings: Settings) -> None:
         case EvaluateSettings():
             run_evaluation(settings)
         case ExportSettings():
-            export_run(settings)
+            export(settings)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -5,6 +5,7 @@ Nothing here imports torch, so that `--help` and a mistyped flag answer at once.
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,6 +47,13 @@ def _no_as_text(value: Any) -> Any:
     return "no" if value is False else value  # YAML reads a bare `no` as false
 
 
+def _as_size(value: Any) -> Any:
+    sides = value if isinstance(value, list | tuple) else re.split("[xX\u00d7]", str(value))
+    if len(sides) > 2:
+        raise ValueError("give one side, or WIDTHxHEIGHT")
+    return (*sides, *sides)[:2]
+
+
 Several = BeforeValidator(_as_list)
 Location = Annotated[str, BeforeValidator(_anchored), Field(min_length=1)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
@@ -60,6 +68,8 @@ MAX_SIDE = 8192
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Locations = Annotated[list[Location], Several]
 Scale = Annotated[float, Field(ge=1, le=100)]
+ClipSkip = Annotated[int, Field(ge=1, le=24)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_as_size)]
 
 
 def _shown(value: Any) -> str:
@@ -134,13 +144,15 @@ class TeacherSettings(Settings):
     teacher: Location
     """Hub id, diffusers folder or .safetensors checkpoint; `bundled` is the demo's teacher."""
     teacher_config: Location | None = None
-    """Configs and tokenizers for a single-file teacher. Default: its family's, from the Hub."""
+    """Configs and tokenizers for a single-file teacher. Default: its family's."""
     vae: Location | None = None
     """A VAE to use instead of the teacher's: Hub id, folder or .safetensors file."""
     style_lora: Locations = []
     """LoRAs to merge into the teacher first."""
     style_weight: Annotated[list[Annotated[float, Field(ge=-100, le=100)]], Several] = Field([1.0])
     """The strength of each."""
+    clip_skip: ClipSkip | None = None
+    """Read the text encoder's Nth layer from the end, as A1111 counts: anime models want 2."""
     negative_prompt: str = ""
     """Distil the teacher as guided away from this text."""
     prediction_type: Literal["epsilon", "v_prediction"] | None = None
@@ -248,15 +260,19 @@ class FindsTeacher(Settings):
     """The --vae that it was trained with. Default: the one that it names."""
     style_lora: Locations = []
     """The --style-lora that it was trained with. Default: those that it names."""
+    clip_skip: ClipSkip | None = None
+    """As in training. Default: the student's own."""
+    teacher_config: Location | None = None
+    """Configs and tokenizers for a single file of an unusual architecture."""
 
     def teacher_parts(self, teacher: str | None) -> dict[str, Any]:
-        given = {"teacher": teacher, "vae": self.vae, "style_lora": self.style_lora}
+        given = {"teacher": teacher} | self.model_dump(include=set(FindsTeacher.model_fields))
         return {name: value for name, value in given.items() if value}
 
 
 class GenerateSettings(FindsTeacher):
     model: Location
-    """Hub id, folder or LoRA file of the student."""
+    """Hub id, folder or .safetensors file of the student."""
     prompt: Annotated[list[str], Several] = []
     """One or more prompts."""
     output: UserPath
@@ -268,16 +284,24 @@ class GenerateSettings(FindsTeacher):
     count: Annotated[int, Field(ge=1, le=100_000)] = 1
     """Images per prompt."""
     guidance: NonNegative | None = None
-    """guidance_scale, for a student that has a guidance input."""
-    resolution: Side | None = None
-    """Side in pixels. Default: what the student was trained on."""
+    """guidance_scale, for a student that has a guidance input or with --negative-prompt."""
+    negative_prompt: str = ""
+    """Text to guide away from. A student then runs twice a step, at --guidance 1.5 by default."""
+    resolution: Size | None = None
+    """One side, or WIDTHxHEIGHT. Default: that of --image, or what the student was trained on."""
+    image: UserPath | None = None
+    """An image to start from."""
+    mask: UserPath | None = None
+    """Repaint only where this image is white or transparent."""
+    strength: Annotated[float, Field(gt=0, le=1)] | None = None
+    """How much noise is added to --image. Default: 0.5, or 1 with --mask."""
     base: Location | None = None
     """Base model for a LoRA. Default: the one that it names."""
 
 
 class EvaluateSettings(FindsTeacher):
     model: Location
-    """Hub id, folder or LoRA file of the student."""
+    """Hub id, folder or .safetensors file of the student."""
     output: UserPath
     """Folder for the report."""
     teacher: Location | None = None
@@ -305,12 +329,16 @@ class EvaluateSettings(FindsTeacher):
 
 
 class ExportSettings(FindsTeacher):
-    run: UserPath
-    """The --output folder of a training run, finished or not."""
-    format: Literal["diffusers", "lora", "single-file"]
-    """A pipeline or one checkpoint file, with any LoRA merged in; or the LoRA alone."""
+    model: Location
+    """A training run's folder, finished or not; or any LoRA or model that `generate` takes."""
+    format: Literal["diffusers", "lora", "single-file"] | None = None
+    """A pipeline or one checkpoint file, with any LoRA merged in; or a run's LoRA alone.
+
+    Default: single-file if --output ends in .safetensors, else diffusers."""
     output: UserPath
     """A new or empty folder; for a LoRA or single-file, a new .safetensors file."""
+    base: Location | None = None
+    """The checkpoint to merge a LoRA into. Default: the one that it names."""
     teacher: Location | None = None
     """Where the run's teacher is now, if it cannot be found."""
     guidance: Scale | None = None

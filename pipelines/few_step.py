@@ -211,6 +211,8 @@ class FewStepMixin(PipelineMixin):
         has_size = "image" in names or arguments.get("height") or arguments.get("width")
         if "height" in names and not has_size:
             defaults |= dict.fromkeys(("height", "width"), training.get("resolution"))
+        if type(self.scheduler).__name__ == "TCDScheduler":  # pipelines override its own with 0
+            defaults["eta"] = training.get("eta", 0.3)
         arguments |= {k: v for k, v in defaults.items() if arguments.get(k) is None}
         self._has_own_schedule = any(
             arguments.get(name) is not None for name in ("timesteps", "sigmas", "denoising_start")
@@ -219,9 +221,8 @@ class FewStepMixin(PipelineMixin):
         if not (self._has_own_schedule or 1 <= arguments["num_inference_steps"] <= most):
             raise ValueError(f"num_inference_steps must be 1 to {most} for this student.")
         if "guidance_scale" in names:
-            scale = self._guidance_to_use(
-                arguments.get("guidance_scale"), arguments.pop("true_cfg_scale", 1.0)
-            )
+            true_scale = arguments.pop("true_cfg_scale", training.get("true_cfg_scale", 1.0))
+            scale = self._guidance_to_use(arguments.get("guidance_scale"), true_scale)
             has_input = self._has_guidance_input()
             if arguments.get("negative_prompt") and (has_input or scale <= 1):
                 _warn("negative_prompt has no effect without true_cfg_scale above 1.")

@@ -9,6 +9,7 @@ from diffusers import LCMScheduler, SchedulerMixin
 STUDENT_KEY = "_student"
 # The fewest noise levels that an image-to-image strength chooses from.
 STRENGTH_LEVELS = 50
+USUAL_TRAINING = {"steps": 4, "guidance_scale": 8.0}
 
 
 class FewStepScheduler(LCMScheduler):
@@ -43,7 +44,7 @@ def is_turbo(scheduler: Any) -> bool:
 
 def training_of(scheduler: SchedulerMixin) -> dict[str, Any]:
     """The student's `steps`, `resolution`, `guidance_scale` and `guidance_range`, where known."""
-    return {"steps": 4, "guidance_scale": 8.0} | scheduler.config.get(STUDENT_KEY, {})
+    return USUAL_TRAINING | scheduler.config.get(STUDENT_KEY, {})
 
 
 def start_part_way(scheduler: Any, steps: int, strength: float, device: Any) -> bool:

@@ -32,7 +32,7 @@ from lcm_toolkit.data.images import to_pixels
 from lcm_toolkit.evaluation import distances, metrics
 from lcm_toolkit.evaluation.baselines import Baseline, Trial, student_baselines
 from lcm_toolkit.evaluation.results import Comparison, Row
-from lcm_toolkit.inference.loading import locate
+from lcm_toolkit.inference.locating import locate
 
 CPU = torch.device("cpu")
 HOSTILE = '<script>document.title="ran"</script> **bold** | <img src=x> $x$'

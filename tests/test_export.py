@@ -23,7 +23,6 @@ from support import (
 
 import lcm_toolkit
 from benchmarks.random_models import ARCHITECTURES
-from lcm_toolkit import train
 from lcm_toolkit.cli import run
 from lcm_toolkit.diffusion.guidance import Guidance
 from lcm_toolkit.families.sd import StableDiffusion
@@ -203,18 +202,3 @@ def test_the_card_keeps_the_licence_and_shows_names_as_text(quick, teachers, tmp
     assert yaml.safe_load(header)["license"] == "creativeml-openrail-m"
     assert "# &#60;img src=x&#62; &#91;a&#93;(b) &#42;c&#42; in 1-4 steps" in body
     assert "<img" not in body
-
-
-@pytest.mark.parametrize(
-    ("method", "family", "changes", "node"),
-    [
-        ("lcm-lora", "sd", {}, "Add a ModelSamplingDiscrete node set to `lcm`."),
-        ("dmd2", "sd", {"timesteps": "paper"}, "Add no ModelSamplingDiscrete node."),
-        ("lcm-lora", "sd-v", {}, "set to `v_prediction`, with `zsnr` off."),
-        ("lcm", "sd-v", {"zero_snr": True}, "set to `v_prediction`, with `zsnr` on."),
-    ],
-)
-def test_the_card_gives_comfyui_the_right_node(quick, tmp_path, method, family, changes, node):
-    card = train(method, **quick(tmp_path, family, max_steps=1, **changes)) / "README.md"
-    (line,) = (line for line in card.read_text().splitlines() if line.startswith("- **ComfyUI"))
-    assert line.endswith(f"{node} Use sampler `lcm`, scheduler `simple`, 4 steps, CFG 1.")

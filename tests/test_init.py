@@ -60,17 +60,18 @@ def test_a_run_takes_the_loras_rank_and_resumes_without_it(quick, tmp_path):
 
 def test_what_cannot_be_a_start_says_why(students, quick, tmp_path):
     lora = students("lcm-lora", "sd")
-    styled = load_file(lora / LORA_FILE) | {"lora_te_x.lora_down.weight": torch.ones(1, 1)}
+    layer = "lora_te_text_model_encoder_layers_0_self_attn_q_proj"
+    styled = load_file(lora / LORA_FILE) | {f"{layer}.diff": torch.ones(16, 16)}
     save_file(styled, tmp_path / "styled.safetensors")
     (tmp_path / "notes.txt").write_text("not weights")
     for changes, message in [
         ({"init": lora, "lora_rank": 2}, "--lora-rank of 4 or more"),
         ({"init": students("lcm", "sd"), "lora_rank": 4}, "whole student"),
         ({"init": students("lcm", "sdxl")}, "not shaped like the teacher's"),
-        ({"init": students("lcm-lora", "sdxl")}, "does not fit this teacher"),
+        ({"init": students("lcm-lora", "sdxl")}, "a LoRA for SDXL, and does not fit the SD1.x"),
         ({"init": lora, "family": "pixel"}, "not a diffusers folder"),
         ({"init": tmp_path / "styled.safetensors"}, "changes the text encoder"),
-        ({"init": tmp_path / "notes.txt"}, "not a LoRA"),
+        ({"init": tmp_path / "notes.txt"}, "not a whole safetensors file"),
     ]:
         with pytest.raises(ToolkitError, match=message):
             train("dmd2", **quick(tmp_path / "run", **changes))

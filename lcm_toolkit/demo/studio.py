@@ -15,7 +15,8 @@ from lcm_toolkit.errors import ToolkitError, first_line
 from lcm_toolkit.export.student import write_folder
 from lcm_toolkit.families import family_of
 from lcm_toolkit.families.pipeline_classes import build_pipeline, thread_safe_class
-from lcm_toolkit.inference.loading import Located, load_located, locate, pipeline_dtype
+from lcm_toolkit.inference.loading import load_located, pipeline_dtype
+from lcm_toolkit.inference.locating import Located, locate
 from lcm_toolkit.inference.optimize import for_image_to_image, optimize
 from lcm_toolkit.loaders.source import LORA_FILE
 from lcm_toolkit.models.teacher import Teacher

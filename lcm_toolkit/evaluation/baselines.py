@@ -16,7 +16,8 @@ from lcm_toolkit.diffusion.randomness import Stream
 from lcm_toolkit.evaluation.results import Role, Row
 from lcm_toolkit.families import Family
 from lcm_toolkit.families.pipeline_classes import build_pipeline
-from lcm_toolkit.inference.loading import Located, load_located, pipeline_dtype
+from lcm_toolkit.inference.loading import load_located, pipeline_dtype
+from lcm_toolkit.inference.locating import Located
 from lcm_toolkit.pipelines.few_step import network_of
 
 STEPS = (1, 2, 4)

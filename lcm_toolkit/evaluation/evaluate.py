@@ -29,7 +29,7 @@ from lcm_toolkit.evaluation.results import Comparison, Role, Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, SHEET_FILE, save_sheet
 from lcm_toolkit.families import Family, family_of
 from lcm_toolkit.files import read_json, read_json_lines, visible_entries
-from lcm_toolkit.inference.loading import Located, locate
+from lcm_toolkit.inference.locating import Located, locate
 from lcm_toolkit.loaders.marks import relocated
 from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.runtime.precision import default_device, device_name
@@ -107,8 +107,12 @@ class Evaluation:
             raise ToolkitError(
                 f"{self.teacher.source.name} cannot be the teacher of {settings.model}."
             )
-        base = teacher.teacher if teacher else None
-        self.others = {name: locate(name, {"teacher": base}) for name in settings.compare}
+        base = (
+            teacher.model_dump(include={"teacher", "teacher_config", "clip_skip"})
+            if teacher
+            else {}
+        )
+        self.others = {name: locate(name, base) for name in settings.compare}
         self.real_source = settings.real or (None if teacher else self._training_data())
         self.real = read_dataset(self.real_source, reads_text=False) if self.real_source else None
 

@@ -12,6 +12,7 @@ from lcm_toolkit.evaluation.card_scores import scores_in, scores_section, with_s
 from lcm_toolkit.evaluation.results import Comparison, markdown_text
 from lcm_toolkit.evaluation.sheets import SHEET_FILE
 from lcm_toolkit.export.student import Student
+from lcm_toolkit.export.workflow import WORKFLOW_FILE
 from lcm_toolkit.inference.manifest import card_metadata
 from lcm_toolkit.loaders.source import LORA_FILE
 
@@ -23,14 +24,23 @@ SHOWN_SETTINGS = {
     *("lora_rank", "lora_alpha", "skip_steps", "ema_decay", "loss", "seed", "mixed_precision"),
     *("timesteps", "critic_learning_rate", "critic_steps", "adversarial_weight", "weighting"),
     *("distillation_weight", "distil_in", "discriminator_size", "finish_share"),
-    *("path", "time_sampler", "end_time", "solver", "distance", "grid_size", "jump_share"),
+    *(
+        "clip_skip",
+        "path",
+        "time_sampler",
+        "end_time",
+        "solver",
+        "distance",
+        "grid_size",
+        "jump_share",
+    ),
 }
 
 
 def card_text(student: Student, as_lora: bool, comparison: Comparison | None) -> str:
     family, settings, source = student.family, student.settings, student.family.source
-    # A single file borrows its configs from a model that is not its base.
-    is_file = bool(settings.teacher) and Path(settings.teacher).is_file()
+    # A single file may borrow its configs from a model that is not its base.
+    is_file = bool(getattr(source, "file", None))
     has_card = settings.teacher and not is_file
     repo_id, inherited = (source.repo_id, card_metadata(source.folder)) if has_card else (None, {})
     licence = {
@@ -70,6 +80,8 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         if family.classes
         else '"a lighthouse at dawn"' * family.reads_text,
         single_file=is_file,
+        workflow_file=WORKFLOW_FILE,
+        skipped_layers=getattr(source, "skipped_layers", 0),
         styles=[
             (_shown_name(x), weight)
             for x, weight in zip(settings.style_lora, settings.style_weights, strict=True)

@@ -1,28 +1,28 @@
 """Writing a trained student as files that stock diffusers loads."""
 
-import copy
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lcm_toolkit.diffusion.guidance import add_guidance_input
 from lcm_toolkit.diffusion.randomness import seeded
 from lcm_toolkit.diffusion.schedule import SAMPLING_STEPS
+from lcm_toolkit.export.workflow import write_workflow
+from lcm_toolkit.export.writers import (
+    write_checkpoint,
+    write_manifest,
+    write_pipeline,
+    write_tensors,
+)
 from lcm_toolkit.families import Family
-from lcm_toolkit.families.pipeline_classes import build_pipeline
-from lcm_toolkit.files import atomic, files_under, write_versioned_json
-from lcm_toolkit.inference.manifest import FORMAT_VERSION, HEADER_FIELD, MANIFEST_FILE
+from lcm_toolkit.inference.manifest import TEACHER_FIELDS
 from lcm_toolkit.loaders.source import LORA_FILE
 from lcm_toolkit.methods.base import Method, Outcome
 from lcm_toolkit.models.lora import factors_of
-from lcm_toolkit.pipelines.few_step import copy_code
-from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY, follows_path
+from lcm_toolkit.pipelines.scheduling_few_step import follows_path
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,11 @@ class Student:
 
     def manifest(self) -> dict[str, Any]:
         """All that is needed to sample it, and to find its teacher again. It names no path."""
-        family, shown = self.family, {"style_weight", "negative_prompt"}
+        family = self.family
         return {
             "method": self.method.name,
             "step": self.step,
-            "teacher": self.settings.model_dump(include=shown, exclude_defaults=True),
+            "teacher": self.settings.model_dump(include=TEACHER_FIELDS, exclude_defaults=True),
             "sources": family.source.marks(),
             "sampling": self.sampling(),
         } | ({} if family.needs_flow_map_scheduler else {"schedule": family.schedule.config})
@@ -105,47 +105,25 @@ class Student:
         return network
 
 
-def _write_file(student: Student, tensors: dict[str, Tensor], path: Path, is_lora: bool) -> None:
-    """Its header repeats the manifest, since such a file often travels alone."""
-    manifest = json.dumps({"format_version": FORMAT_VERSION, **student.manifest()})
-    header = student.family.file_header(is_lora) | {"format": "pt", HEADER_FIELD: manifest}
-    with atomic(path) as partial:
-        save_file({name: x.contiguous() for name, x in tensors.items()}, partial, header)
-
-
 def write_lora_file(student: Student, path: Path) -> None:
     layers = factors_of(student.weights, student.settings.lora_alpha)
-    _write_file(student, student.family.lora_tensors(layers), path, is_lora=True)
+    tensors = student.family.lora_tensors(layers)
+    write_tensors(student.family, tensors, student.manifest(), path, is_lora=True)
 
 
-def write_single_file(student: Student, path: Path, guidance_scale: float) -> None:
-    tensors = student.family.single_file_tensors(student.network(), guidance_scale)
-    _write_file(student, tensors, path, is_lora=False)
+def write_single_file(student: Student, path: Path, guidance_scale: float | None) -> None:
+    write_checkpoint(student.family, student.network, student.manifest(), path, guidance_scale)
 
 
 def write_folder(student: Student, folder: Path, as_lora: bool) -> None:
-    """Into an empty folder: the weights, the pipeline's code, and a manifest that lists both."""
+    """Into an empty folder: the weights, what runs them, and a manifest that lists it all."""
+    family, manifest = student.family, student.manifest()
     if as_lora:
         write_lora_file(student, folder / LORA_FILE)
     else:
-        _save_pipeline(student, folder)
-    if student.family.custom_pipeline:
-        copy_code(student.family.custom_pipeline, folder)
-    manifest = student.manifest() | {"files": files_under(folder)}
-    write_versioned_json(folder / MANIFEST_FILE, FORMAT_VERSION, manifest)
-
-
-def _save_pipeline(student: Student, folder: Path) -> None:
-    # The scheduler is the one that it was trained for, even where a LoRA is merged.
-    family, scheduler = student.family, student.method.spec.schedule.scheduler
-    scheduler = copy.deepcopy(scheduler)
-    scheduler.register_to_config(**{STUDENT_KEY: student.sampling()})
-    pipeline_class = (
-        family.custom_pipeline if student.needs_custom_code else family.pipeline_class()
-    )
-    parts = {family.component: student.network(), "scheduler": scheduler}
-    pipeline = build_pipeline(pipeline_class, family.source, **parts)
-    for component in pipeline.components.values():
-        if isinstance(component, diffusers.ModelMixin):
-            component.register_to_config(_name_or_path="")  # it would give away a local path
-    pipeline.save_pretrained(folder)
+        # The scheduler is the one that it was trained for, even where a LoRA is merged.
+        scheduler = student.method.spec.schedule.scheduler
+        write_pipeline(family, student.network(), scheduler, manifest, folder)
+    if not student.needs_custom_code:
+        write_workflow(family, manifest, folder, as_lora)
+    write_manifest(family, manifest, folder)

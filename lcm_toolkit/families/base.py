@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import diffusers
@@ -63,15 +62,15 @@ class Family(ABC):
     needs_flow_map_scheduler: ClassVar[bool] = False
     # The config entries in which a network must equal its base's.
     base_keys: ClassVar[tuple[str, ...]] = ("_class_name",)
+    # Whether ComfyUI and A1111 run its students, as LoRAs or as single files.
+    has_single_files: ClassVar[bool] = False
     rewriter: ClassVar[type[Rewriter]] = Rewriter
     # The pipeline whose code an export carries, and the template of its model card.
     custom_pipeline: ClassVar[Any] = None
     card_template: ClassVar[str] = "export/card.md.jinja"
 
     def __init__(self, source: ModelSource) -> None:
-        self.source, network_class = source, source.component_class(self.component)
-        with torch.device("meta"):
-            self.skeleton = network_class.from_config(source.config(self.component))
+        self.source, self.skeleton = source, source.skeleton(self.component)
         self.config = self.skeleton.config
 
     @classmethod
@@ -93,6 +92,11 @@ class Family(ABC):
     def defaults(self) -> dict[str, Any]:
         """Settings whose default depends on the family more than on the method."""
         return {"guidance": [self.guidance_scale]}
+
+    @property
+    def title(self) -> str:
+        """As its users call it."""
+        return self.name
 
     def summary(self) -> str:
         return f"flow with shift {self.schedule.config['shift']:g}"
@@ -126,6 +130,11 @@ class Family(ABC):
     def has_guidance_input(self) -> bool:
         """Whether it is a student that was given one."""
         return self.config.get("time_cond_proj_dim") is not None
+
+    @property
+    def only_inpaints(self) -> bool:
+        """Whether its network also reads a mask and the masked image."""
+        return False
 
     @property
     def is_few_step(self) -> bool:
@@ -191,6 +200,11 @@ class Family(ABC):
     def prompt_digest(self) -> str:
         """Changes when a prompt's condition would."""
         return self.source.fingerprint(*self.text_components)
+
+    @classmethod
+    def skipped_text_layers(cls, source: ModelSource, clip_skip: int) -> int:
+        """How many more of its text encoder's last layers `--clip-skip` leaves out."""
+        raise ToolkitError(f"--clip-skip is for SD and SDXL, and {source.name} is neither.")
 
     def prompt_options(self) -> Any:
         """Any option of its pipeline that changes the condition of a negative prompt."""
@@ -284,14 +298,12 @@ class Family(ABC):
     def accepts_controlnet(self, controlnet: Any) -> bool:
         return False
 
-    @classmethod
-    def load_lora(cls, source: ModelSource, file: Path, model: Any, component: str) -> None:
-        """Put a LoRA file's layers for one component on `model`."""
-        weights = cls.pipeline_class().lora_state_dict(file.parent, weight_name=file.name)
-        if component == cls.component:
-            model.load_lora_adapter(weights, prefix=component)
-        elif any(key.startswith(f"{component}.") for key in weights):
-            raise ValueError(f"it changes the {component}")
+    def lora_names(self, component: str, path: str) -> list[str]:
+        """What LoRA files may call a layer. Dots and underscores count as the same."""
+        prefixes = [f"{component}."]
+        if component == self.component:
+            prefixes += ["", "diffusion_model.", "lycoris_", f"lora_{component}_"]
+        return [prefix + path for prefix in prefixes]
 
     def lora_tensors(self, layers: dict[str, LoraFactors]) -> dict[str, Tensor]:
         """A LoRA file's tensors. diffusers' layout has no alpha, so that goes into the weights."""
@@ -302,12 +314,12 @@ class Family(ABC):
         return tensors
 
     def file_header(self, is_lora: bool) -> dict[str, str]:
-        """What other programs look for in a safetensors header."""
+        """What readers look for in a safetensors header."""
         return {}
 
     def single_file_tensors(self, network: Any, guidance_scale: float) -> dict[str, Tensor]:
         """A whole checkpoint with this network in it, as ComfyUI and A1111 read it."""
-        raise ToolkitError("A single file takes an SD or SDXL student and a .safetensors --output.")
+        raise NotImplementedError
 
 
 def rows_of(batch: Condition) -> list[Condition]:

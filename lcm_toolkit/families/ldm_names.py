@@ -58,9 +58,14 @@ def ldm_path(path: str, config: Mapping[str, Any]) -> str:
     return f"output_blocks.{first + int(index)}.{is_attention}.{rest}"
 
 
+def ldm_layer(path: str, config: Mapping[str, Any]) -> str | None:
+    """None for a layer that the original U-Net lacks."""
+    return ldm_path(path, config) if BLOCK_PATH.fullmatch(path) else OUTER_LAYERS.get(path)
+
+
 def ldm_unet_name(name: str, config: Mapping[str, Any]) -> str:
     path, _, kind = name.rpartition(".")
-    return f"{OUTER_LAYERS.get(path) or ldm_path(path, config)}.{kind}"
+    return f"{ldm_layer(path, config) or path}.{kind}"
 
 
 def ldm_vae_name(name: str, levels: int) -> str:

@@ -6,7 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
+from diffusers.loaders.lora_base import _fetch_state_dict
 
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.loaders.lora_file import variant_among
 from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.pipelines import pipeline_sd, pipeline_sdxl
 from lcm_toolkit.pipelines.few_step import FewStepMixin, PipelineMixin
@@ -14,10 +17,24 @@ from lcm_toolkit.pipelines.few_step import FewStepMixin, PipelineMixin
 AUTO_MODULE = "diffusers.pipelines.auto_pipeline"
 
 
+class _TakesPlainLoras:
+    def load_lora_weights(
+        self, pretrained_model_name_or_path_or_dict: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """diffusers would drop a DoRA's magnitudes, and apply the rest."""
+        lora = pretrained_model_name_or_path_or_dict
+        if variant := variant_among(_fetch_state_dict(lora, dict(kwargs))):
+            raise ToolkitError(
+                f"This is a {variant}, which diffusers misreads; give it to `load` as style_lora=, "
+                "or merge it with `lcm-toolkit export LORA --base MODEL`."
+            )
+        super().load_lora_weights(lora, *args, **kwargs)  # type: ignore[misc]
+
+
 @cache
 def thread_safe_class(stock: Any) -> Any:
     """It keeps the stock name, which `save_pretrained` writes."""
-    return type(stock.__name__, (PipelineMixin, stock), {"plain_class": stock})
+    return type(stock.__name__, (_TakesPlainLoras, PipelineMixin, stock), {"plain_class": stock})
 
 
 class _KnownToAutoPipelines:
@@ -31,7 +48,7 @@ class _KnownToAutoPipelines:
 
 @cache
 def few_step_class(stock: Any, code_class: Any) -> Any:
-    bases = (_KnownToAutoPipelines, FewStepMixin, stock)
+    bases = (_KnownToAutoPipelines, _TakesPlainLoras, FewStepMixin, stock)
     attributes = {"plain_class": stock, "code_class": code_class}
     return type(f"FewStep{stock.__name__}", bases, attributes)
 

@@ -1,7 +1,7 @@
 """Stable Diffusion 1.x and 2.x."""
 
-from pathlib import Path
-from types import SimpleNamespace
+import json
+import re
 from typing import Any, ClassVar
 
 import diffusers
@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from lcm_toolkit.diffusion.guidance import bake_guidance
+from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families.base import Condition, LoraFactors, rows_of
+from lcm_toolkit.families.ldm_configs import description_of
+from lcm_toolkit.families.ldm_names import ldm_layer
+from lcm_toolkit.families.ldm_reader import CONFIGS_FIELD
 from lcm_toolkit.families.ldm_writer import checkpoint_tensors
 from lcm_toolkit.families.unet import UNetFamily
 from lcm_toolkit.loaders.source import ModelSource
@@ -18,6 +22,15 @@ from lcm_toolkit.pipelines.pipeline_sd import FewStepPipeline
 SD2_TEXT_WIDTH = 1024
 # Parts of diffusers' class names.
 TASK_NAMES = {"text-to-image": "", "image-to-image": "Img2Img", "inpainting": "Inpaint"}
+# Besides diffusers' own: kohya's and ComfyUI's.
+TEXT_LORA_PREFIXES = {
+    "text_encoder": (
+        "lora_te_",
+        "lora_te1_",
+        *(f"text_encoders.clip_{x}.transformer." for x in "lh"),
+    ),
+    "text_encoder_2": ("lora_te2_", "text_encoders.clip_g.transformer."),
+}
 
 
 class StableDiffusion(UNetFamily):
@@ -25,6 +38,7 @@ class StableDiffusion(UNetFamily):
     pipeline_name = "StableDiffusionPipeline"
     guidance_scale = 7.5
     takes_timestep_cond = True
+    has_single_files = True
     custom_pipeline: ClassVar[Any] = FewStepPipeline
     card_template = "families/sd_card.md.jinja"
 
@@ -36,6 +50,22 @@ class StableDiffusion(UNetFamily):
     @property
     def defaults(self) -> dict[str, Any]:
         return {}  # each method's own were published for this family
+
+    @property
+    def title(self) -> str:
+        return "SD2.x" if self.config.cross_attention_dim == SD2_TEXT_WIDTH else "SD1.x"
+
+    @property
+    def only_inpaints(self) -> bool:
+        return self.config.in_channels == 2 * self.config.out_channels + 1
+
+    @classmethod
+    def skipped_text_layers(cls, source: ModelSource, clip_skip: int) -> int:
+        config = source.config("text_encoder")
+        usual = 2 if config.get("hidden_act") == "gelu" else 1  # SD2 is stored without its last
+        if clip_skip >= (limit := config["num_hidden_layers"] + usual):
+            raise ToolkitError(f"--clip-skip must be below {limit} for {source.name}.")
+        return max(0, clip_skip - usual)
 
     @property
     def resolution_multiple(self) -> int:
@@ -63,17 +93,17 @@ class StableDiffusion(UNetFamily):
     def accepts_controlnet(self, controlnet: Any) -> bool:
         return controlnet.config.cross_attention_dim == self.config.cross_attention_dim
 
-    @classmethod
-    def load_lora(cls, source: ModelSource, file: Path, model: Any, component: str) -> None:
-        loader = cls.pipeline_class()
-        layout = SimpleNamespace(layers_per_block=source.config("unet").get("layers_per_block", 2))
-        weights, alphas, metadata = loader.lora_state_dict(
-            file.parent, weight_name=file.name, unet_config=layout, return_lora_metadata=True
-        )
-        if component == "unet":
-            loader.load_lora_into_unet(weights, alphas, model, metadata=metadata)
-        elif any(key.startswith(f"{component}.") for key in weights):
-            loader.load_lora_into_text_encoder(weights, alphas, model, component, metadata=metadata)
+    def lora_names(self, component: str, path: str) -> list[str]:
+        if component == self.component:
+            prefixes = super().lora_names(component, "")
+            # Early diffusers called attention's last layer `to_out`.
+            paths = {path, ldm_layer(path, self.config) or path, path.replace("to_out.0", "to_out")}
+        else:
+            prefixes = [f"{component}.", *TEXT_LORA_PREFIXES[component]]
+            bare = path.removeprefix("text_model.")
+            paths = {bare, re.sub(r"\b([qkv]|out)_proj", r"to_\1", bare)}
+            paths |= {f"text_model.{x}" for x in paths}
+        return [prefix + x for prefix in prefixes for x in paths]
 
     def lora_tensors(self, layers: dict[str, LoraFactors]) -> dict[str, Tensor]:
         """kohya's layout, which diffusers, ComfyUI and A1111 all read."""
@@ -89,7 +119,9 @@ class StableDiffusion(UNetFamily):
         is_v = self.schedule.config["prediction_type"] == "v_prediction"
         header = {"modelspec.prediction_type": "v" if is_v else "epsilon"}
         kohya = {"ss_network_module": "networks.lora"} | self.kohya_family()
-        return header | kohya if is_lora else header
+        return header | (
+            kohya if is_lora else {CONFIGS_FIELD: json.dumps(description_of(self.source))}
+        )
 
     def kohya_family(self) -> dict[str, str]:
         """A1111 hides a LoRA whose header does not name the loaded model's family."""
@@ -97,7 +129,8 @@ class StableDiffusion(UNetFamily):
 
     def single_file_tensors(self, network: Any, guidance_scale: float) -> dict[str, Tensor]:
         """Matrices are fp16. Biases stay fp32, since one of them holds the guidance."""
-        bake_guidance(network, guidance_scale)
+        if network.time_embedding.cond_proj is not None:
+            bake_guidance(network, guidance_scale)
         encoders, config = [self.source.load(x) for x in self.text_encoders], self.schedule.config
         tensors = checkpoint_tensors(network, self.source.load("vae"), encoders)
         markers = {

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families.base import TIME_IDS, Condition, LoraFactors, rows_of
 from lcm_toolkit.families.ldm_names import diffusers_reads_ldm_paths, ldm_path
 from lcm_toolkit.families.sd import StableDiffusion
+from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.pipelines.pipeline_sdxl import FewStepPipeline
 
 
@@ -16,6 +18,16 @@ class StableDiffusionXL(StableDiffusion):
     pipeline_name = "StableDiffusionXLPipeline"
     text_encoders = ("text_encoder", "text_encoder_2")
     custom_pipeline = FewStepPipeline
+
+    @property
+    def title(self) -> str:
+        return "SDXL"
+
+    @classmethod
+    def skipped_text_layers(cls, source: ModelSource, clip_skip: int) -> int:
+        if clip_skip > 2:
+            raise ToolkitError("SDXL always reads at --clip-skip 2, and takes no higher one.")
+        return 0
 
     def encode_prompts(
         self, pipeline: Any, prompts: list[str], negative: bool, device: torch.device

@@ -44,10 +44,10 @@ class UNetFamily(Family):
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
-        if self.config.in_channels != self.config.out_channels:
+        if self.config.in_channels != self.config.out_channels and not self.only_inpaints:
             raise ToolkitError(
                 f"{source.name} takes {self.config.in_channels} channels and predicts "
-                f"{self.config.out_channels}, as inpainting models do; use a text-to-image model."
+                f"{self.config.out_channels}, which is not supported; use a text-to-image model."
             )
         if not self.image_components and self.config.in_channels not in (1, 3):
             raise ToolkitError(f"{source.name} has no VAE, yet makes neither grey nor RGB pixels.")

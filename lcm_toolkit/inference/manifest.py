@@ -5,17 +5,19 @@ from typing import Any
 
 import yaml
 from huggingface_hub.repocard import metadata_load
-from safetensors import SafetensorError, safe_open
 
-from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.files import parse_json, read_versioned_json, unversioned
 from lcm_toolkit.loaders.marks import find, likely_places, relocated
+from lcm_toolkit.loaders.source import single_file
 from lcm_toolkit.settings import TeacherSettings, flag, recorded_settings
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "student.json"
-# A LoRA file repeats the manifest in its header, since it often travels alone.
+# A single file repeats the manifest in its header, since it often travels alone.
 HEADER_FIELD = "lcm_toolkit"
+# The teacher's settings that a manifest holds as they are. Its locations are `sources`.
+TEACHER_FIELDS = {"style_weight", "negative_prompt", "clip_skip"}
 # What a missing source is called, and the keyword of `load` that gives it.
 SOURCES = {
     "teacher": ("base model", "base"),
@@ -30,14 +32,7 @@ def folder_manifest(folder: Path) -> dict[str, Any]:
     return read_versioned_json(path, FORMAT_VERSION) if path.is_file() else {}
 
 
-def lora_manifest(file: Path) -> dict[str, Any]:
-    try:
-        with safe_open(file, "pt") as weights:
-            header, keys = weights.metadata() or {}, weights.keys()
-    except SafetensorError as error:
-        raise ToolkitError(f"{file} is not a safetensors file: {first_line(error)}.") from error
-    if not any("lora" in key for key in keys):
-        raise ToolkitError(f"{file} is not a LoRA; a whole checkpoint must be a diffusers folder.")
+def file_manifest(file: Path, header: dict[str, str]) -> dict[str, Any]:
     if HEADER_FIELD not in header:
         return {}
     return unversioned(parse_json(header[HEADER_FIELD], file), FORMAT_VERSION, file)
@@ -88,5 +83,5 @@ def teacher_of(
     values |= given
     if not values["teacher"]:
         return None
-    is_file = Path(values["teacher"]).expanduser().is_file()
+    is_file = bool(single_file(values["teacher"]))
     return TeacherSettings.parse(values | ({} if is_file else {"teacher_config": None}))

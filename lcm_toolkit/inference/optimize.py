@@ -14,7 +14,7 @@ from lcm_toolkit.families.pipeline_classes import few_step_class
 from lcm_toolkit.families.sd import StableDiffusion
 from lcm_toolkit.families.sdxl import StableDiffusionXL
 from lcm_toolkit.pipelines.few_step import PipelineMixin
-from lcm_toolkit.pipelines.scheduling_few_step import follows_path, is_turbo
+from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY, follows_path, is_turbo
 from lcm_toolkit.runtime.graphs import room_for_regions
 from lcm_toolkit.runtime.rewrites.engine import Engine, load_tiny
 
@@ -40,7 +40,8 @@ def for_image_to_image(pipe: Any, tiny_autoencoder: bool | str | Path = False) -
     """An optimised pipeline for that task, on a student's models and any fast forms of them."""
     engine = (pipe if isinstance(pipe, Optimized) else optimize(pipe))._engine.sibling()
     scheduler = pipe.scheduler
-    if not (isinstance(scheduler, LCMScheduler) or follows_path(scheduler) or is_turbo(scheduler)):
+    is_student = isinstance(scheduler, LCMScheduler) or STUDENT_KEY in scheduler.config
+    if not (is_student or follows_path(scheduler) or is_turbo(scheduler)):
         raise ToolkitError("This pipeline is not a few-step one; give a student from `load`.")
     family = StableDiffusionXL if engine.is_xl else StableDiffusion
     stock = family.pipeline_class("image-to-image", hasattr(pipe, "controlnet"))

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from safetensors import SafetensorError
 
 from lcm_toolkit.errors import ToolkitError, first_line
@@ -21,6 +22,7 @@ from lcm_toolkit.settings import BUNDLED
 BUNDLED_FOLDER = Path(__file__).resolve().parents[1] / "demo" / "teacher"
 LORA_FILE = "pytorch_lora_weights.safetensors"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_FILE = re.compile(rf"({HUB_ID.pattern})/(.+\.safetensors)")
 # Where model_index.json may point. Anything else would be a repository's own code.
 LIBRARIES = {
     "diffusers": "diffusers",
@@ -121,6 +123,14 @@ class ModelSource:
     def config(self, component: str) -> dict[str, Any]:
         return read_json(self.folder_of(component) / "config.json")
 
+    def skeleton(self, component: str) -> Any:
+        """A model without weights."""
+        kind, config = self.component_class(component), self.config(component)
+        with torch.device("meta"):
+            if issubclass(kind, ModelMixin):
+                return kind.from_config(config)
+            return kind(kind.config_class.from_dict(config))
+
     def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
         """Load a model (frozen), a tokenizer or a scheduler."""
         loader, folder = self.component_class(component), self.folder_of(component)
@@ -207,10 +217,16 @@ class ModelSource:
             () if self.is_lone_model else (LORA_FILE, "*lora*.safetensors", "*.safetensors")
         ):
             if len(names := self._matching([pattern])) > 1:
-                raise ToolkitError(f"{self.name} holds several .safetensors files; name one.")
+                raise ToolkitError(
+                    f"{self.name} holds several .safetensors files; name one, such as "
+                    f"{self.name}/{names[0]}."
+                )
             entry = names and self._repository and self._repository.files[names[0]]
             if entry and entry.size > MAX_UNNAMED_LORA and "lora" not in names[0].lower():
-                raise ToolkitError(f"{self.name} holds a whole checkpoint, {names[0]}, not a LoRA.")
+                raise ToolkitError(
+                    f"{self.name} holds a whole checkpoint, not a LoRA; name that file as "
+                    f"{self.name}/{names[0]}."
+                )
             if names:
                 return self._fetch(names)[0]
         raise ToolkitError(f"{self.name} holds no pipeline and no LoRA.")
@@ -242,7 +258,21 @@ class LoneModel(ModelSource):
         return self.folder / component if self.is_pipeline else self.folder
 
 
+def single_file(name: str | Path) -> Path | None:
+    """A local file, or one on the Hub as owner/name/file.safetensors. None for anything else."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path if path.is_file() else None
+    if not (match := HUB_FILE.fullmatch(str(name))) or path.parent.is_dir():
+        if path.suffix == ".safetensors" and not HUB_ID.fullmatch(str(name)):
+            raise ToolkitError(f"There is no file {name}.")
+        return None
+    repository = Repository(match[1], "model", ["README.md", "adapter_config.json"])
+    if match[2] not in repository.files:
+        raise ToolkitError(f"{match[1]} has no file {match[2]}.")
+    return repository.fetch([match[2]])[0]
+
+
 def lora_file_of(name: str | Path) -> Path:
     """The file itself, or the one LoRA in a folder or Hub repository."""
-    path = Path(name).expanduser()
-    return path if path.is_file() else ModelSource(name).lora_file()
+    return single_file(name) or ModelSource(name).lora_file()

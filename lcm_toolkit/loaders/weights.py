@@ -10,6 +10,17 @@ from diffusers import ModelMixin
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lcm_toolkit.errors import ToolkitError, first_line
+
+
+def open_safetensors(file: Path) -> Any:
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise ToolkitError(
+            f"{file} is not a whole safetensors file: {first_line(error)}."
+        ) from error
+
 
 def read_tensors(
     files: Sequence[Path], dtype: torch.dtype, prefixes: tuple[str, ...] = ("",)

@@ -119,6 +119,11 @@ class Method(ABC):
         name = settings.teacher or family.source.name
         if family.is_few_step:
             raise ToolkitError(f"{name} is already a few-step model; use its teacher instead.")
+        if family.only_inpaints:
+            raise ToolkitError(
+                f"{name} is an inpainting model; distil a LoRA from the model that it was made "
+                "from, and load that on it with base=."
+            )
         if not settings.resolution or settings.resolution % family.resolution_multiple:
             raise ToolkitError(
                 f"--resolution must be a multiple of {family.resolution_multiple} for {name}."

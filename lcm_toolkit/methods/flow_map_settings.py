@@ -12,7 +12,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 GridSize = Annotated[int, Field(ge=2, le=100_000)]
 ONLY_FROM_SCRATCH = ("channels", "classes", "dropout", "latent_shift")
-ONLY_WITH_TEACHER = ("teacher_config", "style_lora", "negative_prompt", "init", "lora_rank")
+ONLY_WITH_TEACHER = (
+    *("teacher_config", "style_lora", "negative_prompt", "clip_skip"),
+    *("init", "lora_rank"),
+)
 
 DEFAULTS = COMMON.updated(
     always={

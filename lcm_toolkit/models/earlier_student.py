@@ -1,29 +1,24 @@
 """Starting a run from an existing student or LoRA: `--init`."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lcm_toolkit.diffusion.guidance import GUIDANCE_WEIGHT, bake_guidance
-from lcm_toolkit.errors import ToolkitError, first_line
+from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families import Family
-from lcm_toolkit.families.base import LoraFactors
 from lcm_toolkit.files import digest
-from lcm_toolkit.loaders.source import ModelSource, lora_file_of
-from lcm_toolkit.models.lora import factor_names, load_lora
-from lcm_toolkit.runtime.sharing import frozen_copy
-
-DOWN_NAMES = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
+from lcm_toolkit.loaders.source import ModelSource, lora_file_of, single_file
+from lcm_toolkit.models.lora import factor_names
+from lcm_toolkit.models.stored_lora import StoredLora
 
 
 class EarlierStudent:
     def __init__(self, name: str, family: Family) -> None:
         self.name, self.family = name, family
-        source = None if Path(name).is_file() else ModelSource(name)
+        source = None if single_file(name) else ModelSource(name)
         self.pipeline = source if source and source.is_pipeline else None
         if family.needs_flow_map_scheduler or (
             self.pipeline and self.pipeline.has_flow_map_scheduler
@@ -35,31 +30,31 @@ class EarlierStudent:
             raise ToolkitError(f"--init {name} is not a diffusers folder, as a pixel student is.")
 
     @cached_property
-    def lora_rank(self) -> int:
-        """The largest among its layers; 0 for a whole student."""
-        if self.pipeline:
-            return 0
-        try:
-            with safe_open(lora_file_of(self.name), "pt") as file:
-                names = [key for key in file.keys() if key.endswith(DOWN_NAMES)]  # noqa: SIM118
-                ranks = [file.get_slice(name).get_shape()[0] for name in names]
-        except SafetensorError as error:
-            raise ToolkitError(f"--init {self.name} is not a LoRA: {first_line(error)}.") from error
-        if not names:
-            raise ToolkitError(f"--init {self.name} is neither a LoRA nor a diffusers folder.")
-        if any(name.startswith(("lora_te", "text_encoder")) for name in names):
+    def lora(self) -> StoredLora:
+        lora = StoredLora(lora_file_of(self.name), self.family)
+        if lora.layers.keys() != {self.family.component}:
             raise ToolkitError(f"--init {self.name} changes the text encoder; use --style-lora.")
-        return max(ranks)
+        return lora
+
+    @cached_property
+    def lora_rank(self) -> int:
+        """The largest among its layers; 0 for what no plain LoRA can hold."""
+        if self.pipeline or self.lora.variant:
+            return 0
+        return max(layer.rank or 0 for layer in self.lora.layers[self.family.component].values())
 
     def digest(self) -> str:
-        return (
-            self.pipeline.weights_digest(self.family.component)
-            if self.pipeline
-            else digest([lora_file_of(self.name)])
-        )
+        if self.pipeline:
+            return self.pipeline.weights_digest(self.family.component)
+        return digest(self.lora.files)
 
     def rank_for(self, asked: int | None, usual: int) -> int:
         """The rank of a run that can hold this student."""
+        if not self.pipeline and self.lora.variant and (usual if asked is None else asked):
+            raise ToolkitError(
+                f"--init {self.name} is a {self.lora.variant}, which a plain LoRA cannot hold; "
+                "use --lora-rank 0 with it."
+            )
         if asked is None:
             return max(usual, self.lora_rank) if usual and self.lora_rank else 0
         if asked and not self.lora_rank:
@@ -70,27 +65,11 @@ class EarlierStudent:
             )
         return asked
 
-    def _factors(self, frozen: nn.Module) -> dict[str, LoraFactors]:
-        layers = load_lora(
-            self.family.source, lora_file_of(self.name), frozen_copy(frozen), self.family.component
-        )
-        if any(layer.lora_variant for layer in layers.values()):
-            raise ToolkitError(
-                f"--init takes a plain LoRA, and {self.name} is a variant such as DoRA."
-            )
-        return {
-            path: LoraFactors(
-                down.weight.float(), layer.lora_B[name].weight.float(), layer.lora_alpha[name]
-            )
-            for path, layer in layers.items()
-            for name, down in layer.lora_A.items()
-        }
-
     @torch.no_grad()
     def fill_adapters(self, student: nn.Module, frozen: nn.Module, scale: float) -> None:
         """Any further rank keeps its fresh start, which has no effect yet."""
         weights = dict(student.named_parameters())
-        for path, factors in self._factors(frozen).items():
+        for path, factors in self.lora.factors(self.family.component, frozen).items():
             down, up = map(weights.get, factor_names(path))
             if down is None or up is None:
                 raise ToolkitError(f"--init {self.name} adapts {path}; use --lora-rank 0 with it.")
@@ -99,13 +78,10 @@ class EarlierStudent:
             up[:, :rank] = factors.up * (factors.alpha / rank / scale)
 
     @torch.no_grad()
-    def fill_weights(
-        self, student: Any, frozen: nn.Module, guidance: float, learnable: Tensor | None
-    ) -> None:
+    def fill_weights(self, student: Any, guidance: float, learnable: Tensor | None) -> None:
         """`learnable` marks the guidance features that the student reads, if it reads any."""
         if not self.pipeline:
-            for path, factors in self._factors(frozen).items():
-                student.get_submodule(path).weight += factors.update().to(student.device)
+            self.lora.merge_into(student, self.family.component)
             return
         network = self.pipeline.load(self.family.component)
         if network.config.get("time_cond_proj_dim") and learnable is None:

@@ -1,18 +1,13 @@
 """peft adapters on a frozen network, which then serves as teacher and student at once."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.families import family_class_of
 from lcm_toolkit.families.base import LoraFactors
-from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.runtime.sharing import frozen_copy
 
 ADAPTER = "default"
@@ -41,16 +36,3 @@ def factors_of(weights: dict[str, Tensor], alpha: float) -> dict[str, LoraFactor
     return {
         layer: LoraFactors(weights[layer + down], weights[layer + up], alpha) for layer in layers
     }
-
-
-def load_lora(source: ModelSource, file: Path, model: Any, component: str) -> dict[str, Any]:
-    """Put a LoRA file of any layout that diffusers reads on `model`; return its layers by path."""
-    family, mismatch = family_class_of(source), f"The LoRA {file} does not fit this teacher"
-    try:
-        family.load_lora(source, file, model, component)
-    except (RuntimeError, ValueError, KeyError, IndexError) as error:
-        raise ToolkitError(f"{mismatch}: {first_line(error)}.") from error
-    layers = {path: x for path, x in model.named_modules() if isinstance(x, BaseTunerLayer)}
-    if component == family.component and not layers:
-        raise ToolkitError(f"{mismatch}: none of its layers were found.")
-    return layers

@@ -167,7 +167,7 @@ def _learners(
         if start and spec.lora_rank:
             start.fill_adapters(student, frozen, spec.lora_alpha / spec.lora_rank)
         elif start:
-            start.fill_weights(student, frozen, spec.guidance.scale, mask)
+            start.fill_weights(student, spec.guidance.scale, mask)
     return roles
 
 

@@ -1,21 +1,22 @@
 """A teacher put together from several places: a single file, another VAE, style LoRAs."""
 
+import shutil
+import tempfile
+import weakref
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import DDIMScheduler
-from diffusers.utils.peft_utils import recurse_remove_peft_layers
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.families import family_class_of
+from lcm_toolkit.families import family_class_of, family_of
 from lcm_toolkit.families.ldm_reader import SingleFile
 from lcm_toolkit.files import digest
 from lcm_toolkit.loaders.marks import mark_of
-from lcm_toolkit.loaders.source import LoneModel, ModelSource, lora_file_of
-from lcm_toolkit.models.lora import load_lora
-from lcm_toolkit.runtime.precision import stochastically_rounded
+from lcm_toolkit.loaders.source import LoneModel, ModelSource, lora_file_of, single_file
+from lcm_toolkit.models.stored_lora import StoredLora
 from lcm_toolkit.settings import TeacherSettings
 
 SD_LATENT_SCALE = 0.18215  # what an old config leaves unsaid
@@ -25,30 +26,51 @@ class Teacher(ModelSource):
     """Its `folder` holds the configs and tokenizers; weights may come from elsewhere."""
 
     def __init__(self, settings: TeacherSettings) -> None:
-        self.settings, path = settings, Path(settings.teacher)
-        self.file = SingleFile(path) if path.is_file() else None
+        self.settings, path = settings, single_file(settings.teacher)
+        self.file = SingleFile(path) if path else None
         if self.file is None:
             if settings.teacher_config:
                 raise ToolkitError("--teacher-config is only for a teacher in a single file.")
             super().__init__(settings.teacher)
         elif self.file.family is None:
             raise ToolkitError(f"{path} is not a whole SD1.x, SD2.x or SDXL base checkpoint.")
-        elif not settings.vae and not any(
-            key.startswith("first_stage_model.") for key in self.file.keys
-        ):
+        elif not (settings.vae or self.file.has_vae):
             raise ToolkitError(f"{path} holds no VAE; give one with --vae.")
         else:
-            super().__init__(settings.teacher_config or self.file.usual_configs())
+            super().__init__(settings.teacher_config or self._written_configs(self.file))
+            self.name = settings.teacher
             self.index = self.index | {"safety_checker": None, "feature_extractor": None}
         if not self.has("text_encoder") and (
             settings.vae or settings.style_lora or settings.negative_prompt
         ):
             raise ToolkitError("A pixel teacher takes no --vae, --style-lora or --negative-prompt.")
         self._vae: LoneModel | SingleFile | None = None
-        if settings.vae and Path(settings.vae).is_file():
-            self._vae = SingleFile(Path(settings.vae))
+        if settings.vae and (vae_file := single_file(settings.vae)):
+            self._vae = SingleFile(vae_file)
         elif settings.vae:
             self._vae = LoneModel(settings.vae, "vae", "AutoencoderKL", self.variants)
+        # The last layers of the text encoder that --clip-skip leaves out.
+        self.skipped_layers = 0
+        if settings.clip_skip:
+            self.skipped_layers = family_class_of(self).skipped_text_layers(
+                self, settings.clip_skip
+            )
+
+    def _written_configs(self, file: SingleFile) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="lcm_toolkit-configs-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        file.write_configs(folder)
+        return folder
+
+    @property
+    def is_one_file(self) -> bool:
+        """Whether its configs and vocabulary follow from its file."""
+        return bool(self.file and not self.settings.teacher_config)
+
+    def config(self, component: str) -> dict[str, Any]:
+        return super().config(component) | (
+            self.file.config_changes(component) if self.file else {}
+        )
 
     @cached_property
     def weighted(self) -> list[str]:
@@ -57,10 +79,10 @@ class Teacher(ModelSource):
         return [x for x in (family.component, "vae", *family.text_encoders) if self.has(x)]
 
     @cached_property
-    def styles(self) -> list[tuple[Path, float]]:
-        """Each style LoRA's file and weight."""
-        files, weights = map(lora_file_of, self.settings.style_lora), self.settings.style_weights
-        return list(zip(files, weights, strict=True))
+    def styles(self) -> list[tuple[StoredLora, float]]:
+        """Each style LoRA and its weight."""
+        pairs = zip(self.settings.style_lora, self.settings.style_weights, strict=True)
+        return [(StoredLora(lora_file_of(name), family_of(self)), weight) for name, weight in pairs]
 
     def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
         if component == "scheduler":
@@ -71,12 +93,19 @@ class Teacher(ModelSource):
             return self._fitted(self._vae.load(component, dtype))
         if component not in self.weighted:
             return super().load(component, dtype)
-        model = (
+        model = self._as_stored(component, dtype)
+        for style, weight in self.styles:
+            style.merge_into(model, component, weight)
+        if component == "text_encoder" and self.skipped_layers:
+            # A residual layer of zeros passes its input on, in any program that loads it.
+            for parameter in model.encoder.layers[-self.skipped_layers :].parameters():
+                parameter.data = torch.zeros_like(parameter)
+        return model
+
+    def _as_stored(self, component: str, dtype: torch.dtype) -> Any:
+        return (
             self.file.load(self, component, dtype) if self.file else super().load(component, dtype)
         )
-        for style in () if component == "vae" else self.styles:
-            self._merge_style(model, component, *style)
-        return model
 
     def weights_digest(self, component: str) -> str:
         if component == "vae" and self._vae:
@@ -86,11 +115,13 @@ class Teacher(ModelSource):
                 else self._vae.fingerprint("vae")
             )
         own = self.file.digest if self.file else super().weights_digest(component)
+        if component == "text_encoder" and self.skipped_layers:
+            own += f"+skip{self.skipped_layers}"
         return own if component == "vae" else own + self.style_digest
 
     @cached_property
     def style_digest(self) -> str:
-        return "".join(f"+{weight}*{digest([file])}" for file, weight in self.styles)
+        return "".join(f"+{weight}*{digest(style.files)}" for style, weight in self.styles)
 
     def marks(self) -> dict[str, Any]:
         """Its locations, with a mark in place of each that is local."""
@@ -133,39 +164,35 @@ class Teacher(ModelSource):
         vae.register_to_config(scaling_factor=own.get("scaling_factor", SD_LATENT_SCALE))
         return vae
 
-    def _merge_style(self, model: Any, component: str, file: Path, weight: float) -> None:
-        dtype = model.dtype
-        for layer in load_lora(self, file, model, component).values():
-            layer.scale_layer(weight)
-            layer.float().merge()
-            merged = layer.get_base_layer().weight
-            merged.data = stochastically_rounded(merged.data, dtype)
-            layer.to(dtype)
-        recurse_remove_peft_layers(model)
-        vars(model).pop("peft_config", None)
-        model._hf_peft_config_loaded = False
-        model.requires_grad_(False)
-
 
 class WithOtherNetwork(Teacher):
-    """A repository that holds only a denoising network, with the other parts of its base."""
+    """A file or repository that holds only a denoising network, with its base's other parts."""
 
     def __init__(self, settings: TeacherSettings, name: str | Path) -> None:
+        self._component = ""
         super().__init__(settings)
-        family = family_class_of(self)
-        self._component = part = family.component
-        self._network = LoneModel(name, part, str(self.class_name(part)), self.variants)
-        if any(
-            self.config(part).get(x) != Teacher.config(self, part).get(x) for x in family.base_keys
-        ):
+        family, file = family_class_of(self), single_file(name)
+        part, base = family.component, self.config(family.component)
+        self._network: SingleFile | LoneModel
+        if file:
+            self._network = SingleFile(file)
+            self._config = base | self._network.config_changes(part)
+        else:
+            self._network = LoneModel(name, part, str(self.class_name(part)), self.variants)
+            self._config = self._network.config(part)
+        self._component = part
+        if any(self._config.get(key) != base.get(key) for key in family.base_keys):
             raise ToolkitError(f"The network {name} does not fit the base model {self.name}.")
 
     def config(self, component: str) -> dict[str, Any]:
-        return (self._network.config if component == self._component else super().config)(component)
+        return self._config if component == self._component else super().config(component)
 
-    def load(self, component: str, dtype: torch.dtype = torch.float32) -> Any:
-        load = self._network.load if component == self._component else super().load
-        return load(component, dtype)
+    def _as_stored(self, component: str, dtype: torch.dtype) -> Any:
+        if component != self._component:
+            return super()._as_stored(component, dtype)
+        if isinstance(self._network, SingleFile):
+            return self._network.load(self, component, dtype)
+        return self._network.load(component, dtype)
 
 
 def reconfigured(scheduler: Any, changes: dict[str, Any]) -> Any:

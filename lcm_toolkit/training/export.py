@@ -1,5 +1,6 @@
 """From a run's checkpoints to what its user takes away."""
 
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,14 @@ from lcm_toolkit.evaluation.results import Comparison
 from lcm_toolkit.evaluation.sheets import SHEET_FILE, save_sheet
 from lcm_toolkit.export.card import CARD_FILE, card_text, with_edits
 from lcm_toolkit.export.hub import Upload, digest_of
+from lcm_toolkit.export.merging import write_merged
 from lcm_toolkit.export.student import Student, write_folder, write_lora_file, write_single_file
+from lcm_toolkit.export.workflow import workflow_path, write_workflow
 from lcm_toolkit.families import family_of
 from lcm_toolkit.files import files_under, read_text, staged, visible_entries, write_text
+from lcm_toolkit.inference.locating import Located, locate
 from lcm_toolkit.inference.manifest import MANIFEST_FILE, folder_manifest
+from lcm_toolkit.loaders.source import LORA_FILE
 from lcm_toolkit.loaders.weights import is_whole_safetensors
 from lcm_toolkit.methods import METHODS
 from lcm_toolkit.methods.base import Method
@@ -126,12 +131,38 @@ def student_at(method: Method, checkpoints: Checkpoints, step: int) -> Student:
     return Student(method, weights, step, collapsed, outcome)
 
 
-def export_run(request: ExportSettings) -> Path:
-    run = RunFolder(request.run)
-    record = run.record() if run.exists() else None
-    checkpoints = Checkpoints(run)
+def export(request: ExportSettings) -> Path:
+    output, run = request.output, RunFolder(Path(request.model))
+    is_file = output.suffix == ".safetensors"
+    kind = request.format or ("single-file" if is_file else "diffusers")
+    if request.guidance and kind != "single-file":
+        raise ToolkitError("--guidance is only for the single-file format.")
+    for path in (output, *[workflow_path(output)] * is_file):
+        if path.is_file() or visible_entries(path):
+            raise ToolkitError(f"{path} already holds something; choose a new path.")
+    if kind == "lora" and (request.base or not run.exists()):
+        raise ToolkitError("--format lora takes a training run, and no --base.")
+    if run.exists():
+        _export_run(request, run, kind)
+    elif request.checkpoint is not None:
+        raise ToolkitError(f"{request.model} is not a training run with a checkpoint.")
+    else:
+        given = request.teacher_parts(request.base or request.teacher)
+        _export_model(request, locate(request.model, given), kind)
+    return output
+
+
+def _export_model(request: ExportSettings, model: Located, kind: str) -> None:
+    if request.base and not model.teacher:
+        raise ToolkitError(f"{request.model} is a whole model, and --base is for a LoRA.")
+    write_merged(model, request.output, kind == "single-file", request.guidance)
+    say(f"Exported to {request.output}.")
+
+
+def _export_run(request: ExportSettings, run: RunFolder, kind: str) -> None:
+    record, checkpoints = run.record(), Checkpoints(run)
     if record is None or not (steps := checkpoints.steps()):
-        raise ToolkitError(f"{request.run} is not a training run with a checkpoint.")
+        raise ToolkitError(f"{request.model} is not a training run with a checkpoint.")
     named: dict[int | str | None, int | None] = {
         None: checkpoints.chosen(),
         "last": steps[-1],
@@ -143,29 +174,29 @@ def export_run(request: ExportSettings) -> Path:
             f"This run has no checkpoint {request.checkpoint}; its steps are "
             f"{', '.join(map(str, steps))}."
         )
-    if request.output.is_file() or visible_entries(request.output):
-        raise ToolkitError(f"{request.output} already holds something; choose a new path.")
 
-    student = student_at(
-        method_of(record, request.run, request.teacher_parts(request.teacher)), checkpoints, step
-    )
-    as_lora = request.format == "lora"
-    if student.needs_custom_code and request.format != "diffusers":
+    method = method_of(record, run.path, request.teacher_parts(request.teacher))
+    student, as_lora = student_at(method, checkpoints, step), kind == "lora"
+    if student.needs_custom_code and kind != "diffusers":
         raise ToolkitError("This model needs its custom pipeline, so its only format is diffusers.")
-    if as_lora and not student.fits_lora_file:
+    if (as_lora or request.base) and not student.fits_lora_file:
         raise ToolkitError("Only a LoRA run on an SD or SDXL teacher gives a LoRA; use diffusers.")
-    if request.format == "single-file":
-        write_single_file(student, request.output, _guidance_to_bake(request, student))
-    elif request.guidance:
-        raise ToolkitError("--guidance is only for the single-file format.")
+    if request.base:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_lora_file(student, file := Path(scratch, LORA_FILE))
+            parts = method.settings.model_dump(include={"vae", "style_lora", "teacher_config"})
+            given = parts | request.teacher_parts(request.base)
+            return _export_model(request, locate(file, given), kind)
+    if kind == "single-file":
+        write_single_file(student, request.output, request.guidance)
     elif as_lora and request.output.suffix == ".safetensors":
         write_lora_file(student, request.output)
+        write_workflow(student.family, student.manifest(), request.output, as_lora=True)
     else:
         with staged(request.output) as folder:
             write_folder(student, folder, as_lora)
             write_text(folder / CARD_FILE, card_text(student, as_lora, None))
-    say(f"Exported step {step} to {request.output}.")
-    return request.output
+    return say(f"Exported step {step} to {request.output}.")
 
 
 def method_of(record: RunRecord, folder: Path, given: dict[str, Any]) -> Method:
@@ -189,13 +220,3 @@ def method_of(record: RunRecord, folder: Path, given: dict[str, Any]) -> Method:
             f"Since this run, {' and '.join(changed)}; give what it was trained with."
         )
     return method_class(settings, family)
-
-
-def _guidance_to_bake(request: ExportSettings, student: Student) -> float:
-    if not student.family.reads_text or request.output.suffix != ".safetensors":
-        raise ToolkitError("A single file takes an SD or SDXL student and a .safetensors --output.")
-    trained = student.method.guidance
-    low, high, guidance = trained.low, trained.high, request.guidance or trained.scale
-    if not low <= guidance <= high:
-        raise ToolkitError(f"This student knows --guidance {low:g} to {high:g} only.")
-    return guidance

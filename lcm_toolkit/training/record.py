@@ -85,7 +85,7 @@ class RunRecord:
             name
             for name in LOCATIONS
             if any(
-                a != b
+                not a.endswith(b)  # an earlier run's may begin with a digest of the Hub's configs
                 for a, b in zip(self.inputs.get(name, []), inputs.get(name, []), strict=False)
             )
         ]
@@ -142,9 +142,11 @@ def model_inputs(settings: TrainSettings, family: Family) -> Inputs:
     """The digests of all that a student is exported with."""
     source, inputs = family.source, {"teacher": [family.digest()]}
     if isinstance(source, Teacher):
+        inputs |= {"style_lora": [source.style_digest]} if source.styles else {}
+        if source.is_one_file:
+            return inputs | ({"vae": [source.weights_digest("vae")]} if settings.vae else {})
         own = source.fingerprint(
             family.component, *(() if settings.vae else family.image_components)
         )
         inputs["teacher"] += [own, family.prompt_digest(), str(family.prompt_options())]
-        inputs |= {"style_lora": [source.style_digest]} if source.styles else {}
     return inputs | ({"vae": [source.fingerprint("vae")]} if settings.vae else {})
