@@ -8,6 +8,7 @@ import shutil
 import diffusers
 import pytest
 import torch
+from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import (
@@ -100,6 +101,11 @@ def test_a_single_file_gets_its_familys_real_configs(own_hub, tmp_path, name, fo
         assert {k: json.dumps(found[k]) for k in names} == {
             k: json.dumps(expected[k]) for k in names
         }
+    names = json.loads((real.folder / "single_file_tensors.json").read_text())
+    converted = (
+        convert_ldm_unet_checkpoint({k: k for k in names}, x.config("unet")) for x in (ours, real)
+    )
+    assert next(converted) == next(converted)
 
 
 def test_its_tokenizers_are_clips_and_need_no_network(own_hub, tmp_path):

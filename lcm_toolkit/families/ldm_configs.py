@@ -55,7 +55,7 @@ def _clip(width: int, layers: int, activation: str, projection: int) -> dict[str
 # What is not stated is diffusers' default.
 STANDARD: dict[str, Description] = {
     "sd1": {
-        "unet": {"sample_size": 64, "cross_attention_dim": 768},
+        "unet": {"sample_size": 64, "layers_per_block": 2, "cross_attention_dim": 768},
         "vae": VAE | {"sample_size": 512},
         "text_encoder": _clip(768, 12, "quick_gelu", 768),
         "tokenizer": {"pad_token": END},
@@ -64,6 +64,7 @@ STANDARD: dict[str, Description] = {
     "sd2": {
         "unet": {
             "sample_size": 96,
+            "layers_per_block": 2,
             "cross_attention_dim": 1024,
             "attention_head_dim": [5, 10, 20, 20],
             "use_linear_projection": True,
@@ -77,6 +78,7 @@ STANDARD: dict[str, Description] = {
     "sdxl": {
         "unet": {
             "sample_size": 128,
+            "layers_per_block": 2,
             "cross_attention_dim": 2048,
             "block_out_channels": [320, 640, 1280],
             "down_block_types": ["DownBlock2D", *["CrossAttnDownBlock2D"] * 2],
