@@ -81,6 +81,7 @@ def test_recipes_resolve_as_written(configs, class_folders, capsys, recipe):
 def test_flags_override_a_config_as_people_write_it(teachers, capsys, tmp_path):
     config = tmp_path / "run.yml"
     lines = ["learning-rate: 3e-4", "guidance: 4", "mixed_precision: no", "seed: 1", "max_steps: 5"]
+    lines += ["warmup_steps:\xa0010", "negative_prompt: 1984", "aspect_buckets: no", "init:"]
     config.write_bytes("\r\n".join([f"teacher: {teachers['sd']}", *lines]).encode("utf-8-sig"))
     shown = dry_run(capsys, "lcm-lora", "--config", config, "--seed", 2, "--max-minutes", 3)
     expected = {
@@ -89,6 +90,9 @@ def test_flags_override_a_config_as_people_write_it(teachers, capsys, tmp_path):
         "mixed_precision": "no",
         "seed": 2,
         "max_minutes": 3,
+        "warmup_steps": 10,
+        "negative_prompt": "1984",
+        "aspect_buckets": False,
     }
     assert {name: shown[name] for name in expected} == expected
     assert "max_steps" not in shown
@@ -100,6 +104,11 @@ def test_flags_override_a_config_as_people_write_it(teachers, capsys, tmp_path):
         ("learning_rat: 1", "did you mean --learning-rate"),
         ("seed: [1", "not valid YAML"),
         ("- seed", "name: value"),
+        ("keep_checkpoints: yes", "--keep-checkpoints cannot be yes"),
+        ("seed: 1:30", "--seed cannot be 1:30"),
+        ("seed: 1\nseed: 2", "line 2 sets seed a second time"),
+        ("max_steps: 1\nmax-steps: 2", "line 2 sets max_steps a second time"),
+        ("training:\n  seed: 1", "line 1 must give one setting a value"),
         ("method: lcm", "is for the method lcm"),
         ("learning_rate: 0,001", "--learning-rate cannot be 0,001"),
     ],

@@ -7,8 +7,8 @@ from support import flags, refusal
 
 from lcm_toolkit import ToolkitError, train
 from lcm_toolkit.cli import VERBS
+from lcm_toolkit.config import read_config
 from lcm_toolkit.methods import METHODS
-from lcm_toolkit.settings import read_config
 
 ALL_SETTINGS = [
     *(x.Settings for x in METHODS.values()),
@@ -65,7 +65,7 @@ def test_yaml_aliases_cannot_swell_a_message(quick, tmp_path):
     names = ["report_to", "style_lora", "style_weight", "seed", "huber_c", "max_samples", "vae"]
     lines = [f"{x}: &a{n + 1} [{', '.join([f'*a{n}'] * 99)}]" for n, x in enumerate(names)]
     (tmp_path / "a.yaml").write_text("\n".join(["init: &a0 [x]", *lines]))
-    with pytest.raises(ToolkitError, match="cannot be") as refused:
+    with pytest.raises(ToolkitError, match="line 2 must give one setting") as refused:
         train("lcm-lora", tmp_path / "a.yaml", **quick(tmp_path / "run"))
     assert len(str(refused.value)) < 400
 

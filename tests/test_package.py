@@ -24,7 +24,7 @@ from lcm_toolkit.settings import BUNDLED
 LAYERS = [
     ("errors", "console"),
     ("files",),
-    ("settings",),
+    ("settings", "config"),
     ("pipelines", "diffusers_flags"),
     ("diffusion", "loaders"),
     ("runtime",),

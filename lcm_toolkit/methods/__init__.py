@@ -6,6 +6,7 @@ Those files import torch lazily, so that `--help` and a mistyped flag answer at 
 from pathlib import Path
 from typing import Any
 
+from lcm_toolkit.config import read_config
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.methods import (
     add,
@@ -21,7 +22,7 @@ from lcm_toolkit.methods import (
     shortcut,
 )
 from lcm_toolkit.methods.base import Method
-from lcm_toolkit.settings import TrainSettings, read_config, recorded_settings
+from lcm_toolkit.settings import TrainSettings, recorded_settings
 
 METHODS: dict[str, type[Method]] = {}
 
@@ -60,7 +61,8 @@ def training_settings(method: str, config: str | Path | None = None, **given: An
             stored.pop("max_samples", None)
     if "max_minutes" in given:
         stored.pop("max_steps", None)
-    if "lora_rank" in given and stored.get("lora_alpha") == stored.get("lora_rank"):
+    alpha, rank = (str(stored.get(name)).removesuffix(".0") for name in ("lora_alpha", "lora_rank"))
+    if "lora_rank" in given and alpha == rank:
         stored.pop("lora_alpha", None)
     values = stored | given
     if values.get("dry_run"):
