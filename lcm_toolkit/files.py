@@ -22,15 +22,20 @@ class Readable(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
-def read_text(path: Readable) -> str:
+def read_bytes(path: Readable) -> bytes:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ToolkitError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+        return path.read_bytes()
     except OSError as error:
         raise ToolkitError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: Readable, errors: str = "strict") -> str:
+    try:
+        text = read_bytes(path).decode("utf-8-sig", errors)
+    except UnicodeDecodeError as error:
+        raise ToolkitError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
     if "\0" in text:
-        raise ToolkitError(f"{path} is not UTF-8 text; save it as UTF-8.")
+        raise ToolkitError(f"{path} holds NUL bytes, so is not UTF-8 text; save it as UTF-8.")
     return text
 
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -22,7 +21,7 @@ from pydantic import (
 )
 
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.files import read_json, read_text
+from lcm_toolkit.files import read_json
 
 # Stands for a default that depends on the model; see each method's `defaults`.
 BY_MODEL: Any = None
@@ -38,12 +37,15 @@ def _anchored(value: Any) -> Any:
     if not isinstance(value, str | Path) or value in ("", BUNDLED):
         return value
     path = Path(value).expanduser()
-    is_pattern = path.suffix in (".tar", ".parquet") and ":" not in str(value)
+    is_pattern = path.suffix in (
+        ".tar",
+        ".parquet",
+        ".arrow",
+        ".zip",
+        ".gz",
+        ".tgz",
+    ) and ":" not in str(value)
     return os.path.abspath(path) if is_pattern or os.path.exists(path) else str(value)  # noqa: PTH100, PTH110
-
-
-def _no_as_text(value: Any) -> Any:
-    return "no" if value is False else value  # YAML reads a bare `no` as false
 
 
 Several = BeforeValidator(_as_list)
@@ -105,23 +107,6 @@ class Settings(BaseModel):
         )
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
-    """Read a YAML file of settings, spelled with underscores or dashes."""
-    text, depth = read_text(Path(path).expanduser()), 0
-    try:
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > 2:
-                raise ToolkitError(f"{path} is nested over 2 deep; a setting is a value or a list.")
-        values = yaml.safe_load(text) or {}
-    except (yaml.YAMLError, ValueError) as error:
-        raise ToolkitError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
-    if not isinstance(values, dict):
-        raise ToolkitError(f"{path} must hold `name: value` lines.")
-    return {str(name).replace("-", "_"): value for name, value in values.items()}
-
-
 def recorded_settings(folder: Path) -> dict[str, Any]:
     """Those of the run in this folder, if there is one."""
     record = folder / "run.json"
@@ -168,7 +153,9 @@ class TrainSettings(TeacherSettings):
     method: ClassVar[str]
 
     data: Location | None = None
-    """Prompt list, image folder, tar or parquet shards, or Hub data set. Default: our prompts."""
+    """Prompt file, image folder or archive, shards, or Hub data set. Default: our prompts."""
+    prompt_prefix: str = ""
+    """Text to put before every caption or prompt, in training and validation."""
     output: UserPath
     """Folder for the student and the run's files. Repeating the command resumes it."""
     init: Location | None = None
@@ -209,9 +196,7 @@ class TrainSettings(TeacherSettings):
     """DPM-Solver++ steps for each image that the teacher generates."""
     cache_dir: UserPath | None = None
     """Where latents and embeddings are kept. Default: beside the Hugging Face cache."""
-    mixed_precision: (
-        Annotated[Literal["no", "fp16", "bf16"], BeforeValidator(_no_as_text)] | None
-    ) = None
+    mixed_precision: Literal["no", "fp16", "bf16"] | None = None
     """Default: accelerate's fp16 or bf16 if set, else bf16 where it is the faster."""
     device_batch_size: BatchSize | None = None
     """Samples per micro-batch. Default: as many as fit."""

@@ -6,6 +6,7 @@ import tempfile
 
 # Before huggingface_hub reads it: tests keep their latents and features out of the user's cache.
 os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="lcm_toolkit-tests-")
+os.environ["HF_DATASETS_CACHE"] = os.environ["HF_ASSETS_CACHE"]
 # Most tests compare bits and CPU tensors, so they must not pick up a GPU.
 if not os.environ.get("TEST_CUDA"):
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", TRITON_INTERPRET="1")

@@ -19,7 +19,8 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, client_home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.private, self.fetched = {}, {}, set()
-        self.most_siblings = None
+        self.most_siblings, self.gated = None, set()
+        self.tags = {}  # the name of each, and the entry of `files` that holds its content
         self.refusals = 0  # downloads still to be answered with the rate limit
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.client = {"HF_ENDPOINT": self.url, "HF_HOME": str(client_home), "HF_TOKEN": TOKEN}
@@ -81,7 +82,14 @@ class Handler(BaseHTTPRequestHandler):
         )[1]
         if repo not in hub.files:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        files, commit = hub.files[repo], hub.commit(repo)
+        if repo in hub.gated and "/resolve/" in path:
+            return self.reply({}, 403, X_Error_Code="GatedRepo")
+        revision = (re.search(r"/(?:resolve|revision|tree)/([^/]+)", path) or [None, "main"])[1]
+        tagged = hub.tags | {hub.commit(content): content for content in hub.tags.values()}
+        if hub.tags and revision not in (*tagged, "main", hub.commit(repo)):
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+        content = tagged.get(revision, repo)
+        files, commit = hub.files[content], hub.commit(content)
         if match := re.fullmatch(rf"(?:/datasets)?/{REPO}/resolve/[^/]+/(.+)", path):
             if match[2] not in files:
                 return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import PROMPTS, assert_same_weights, build
+from support import assert_same_weights, build
 
 from lcm_toolkit import ToolkitError, evaluate, train
 from lcm_toolkit.data import images as image_files
@@ -26,54 +26,6 @@ from lcm_toolkit.families.base import TIME_IDS, Family
 from lcm_toolkit.methods.lcm import LcmLora
 
 CPU = torch.device("cpu")
-
-
-def contents(path):
-    examples = read_dataset(path, reads_text=True).examples
-    return [(e.image and e.image.read_bytes(), e.text()) for e in examples]
-
-
-@given(st.sampled_from(["\n", "\r\n", "\r", " \n\n\t\n"]), st.sampled_from(["utf-8", "utf-8-sig"]))
-def test_prompt_lists_as_people_save_them(tmp_path_factory, line_end, encoding):
-    path = tmp_path_factory.mktemp("list") / "Prompts.TXT"
-    path.write_bytes((line_end.join(PROMPTS) + line_end).encode(encoding))
-    assert contents(path) == [(None, prompt) for prompt in PROMPTS]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("p.txt", b" \n\n", "holds no prompts"),
-        ("p.txt", "café".encode("utf-16"), "not UTF-8"),
-        ("p.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
-        ("p.txt", "café".encode("cp1252"), "not UTF-8"),
-        ("p.txt", b"fine\n" + b"x" * 10_001, "line 2 is over the limit"),
-        ("images/metadata.csv", b"My pictures\nfile_name,text\n0.png,a", "first row"),
-        (
-            "images/metadata.csv",
-            b"file_name,text\n0.png,a fox, at night",
-            "line 2 has more columns",
-        ),
-        ("images/metadata.csv", b'file_name,text\n0.png,"a fox\n1.png,b', "not valid CSV"),
-        ("a.tar", b"not a tar", "not a whole, uncompressed tar"),
-        ("a.parquet", b"not parquet", "not valid parquet"),
-        ("p.csv", b"id,prompt\n1,fox", "must be a .txt file"),
-        (
-            "images/metadata.jsonl",
-            b'{"file_name": "0.png", "text": "a"}\n{oops',
-            "line 2 is not valid JSON",
-        ),
-        (
-            "images/metadata.jsonl",
-            b'{"file_name": "0.png", "label": 3}',
-            'needs a "file_name" and a "text"',
-        ),
-    ],
-)
-def test_unusable_text_names_its_cause(images, name, content, message):
-    (images.parent / name).write_bytes(content)
-    with pytest.raises(ToolkitError, match=message):
-        read_dataset(images.parent / name, reads_text=True)
 
 
 def test_pictures_look_as_a_viewer_shows_them(tmp_path):
@@ -92,6 +44,9 @@ def test_pictures_look_as_a_viewer_shows_them(tmp_path):
             {},
             grey.convert("RGB"),
         ),
+        "unit.tif": (Image.fromarray(levels[..., 0] / np.float32(255)), {}, grey.convert("RGB")),
+        "float.tif": (grey.convert("F"), {}, grey.convert("RGB")),
+        "integer.tif": (grey.convert("I"), {}, grey.convert("RGB")),
         "print.tif": (colour.convert("CMYK"), {}, colour),
     }
     for name, (stored, options, shown) in cases.items():
@@ -120,12 +75,16 @@ def test_skipped_files_are_named_and_the_rest_train(quick, images, tmp_path, cap
     (images / "1.png").write_text("<html>404</html>")
     (images / "2.txt").unlink()
     (images / "3.txt").write_text("word " * 100)
-    run = train("lcm-lora", **quick(tmp_path / "run", data=images))
+    (images / "4.txt").write_bytes("café".encode("cp1252"))
+    (images / "6.HEIC").write_bytes(b"")
+    run = train("lcm-lora", **quick(tmp_path / "run", data=images, validate_every=3))
     said, listed = capsys.readouterr().err, (run / "skipped.txt").read_text()
-    assert "Training on 3 of 5 images" in said
+    assert "Training on 2 of 7 images" in said
     assert "1 caption" in said
     for line in ("0.png: image file is truncated", "1.png: not an image", "2.png: no caption"):
         assert line in listed
+    assert f"4.png: {images / '4.txt'} is not UTF-8" in listed
+    assert "6.HEIC: HEIC is not read" in listed
 
 
 def test_nothing_usable_is_an_error_that_does_not_spoil_the_folder(

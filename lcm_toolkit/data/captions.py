@@ -1,134 +1,142 @@
-"""Pairing images with captions, among the files of a folder or a tar."""
+"""Pairing images with captions, among the files of a folder or an archive."""
 
-import csv
-import io
-import posixpath
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import cached_property
+from itertools import chain
 
-lazy from pyarrow import ArrowException, parquet
-
-from lcm_toolkit.data.examples import (
-    CAPTION_COLUMNS,
-    Dataset,
-    Example,
-    clean_caption,
-    composed,
-    numbered_lines,
+from lcm_toolkit.data.caption_tables import CaptionTables, Listed, normalised
+from lcm_toolkit.data.examples import Dataset, Example
+from lcm_toolkit.data.kohya import concept_of
+from lcm_toolkit.data.listing import (
+    IMAGE_SUFFIXES,
+    METADATA_FILES,
+    Listing,
+    is_image,
+    is_packed,
+    is_shard,
 )
-from lcm_toolkit.errors import ToolkitError, first_line
-from lcm_toolkit.files import Readable, parse_json, read_text
+from lcm_toolkit.data.tables import TABLE_SUFFIXES, read_table
+from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.files import Readable
 
-IMAGE_SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-}
+UNREAD_IMAGE_SUFFIXES = (
+    *(".heic", ".heif", ".jxl", ".jp2", ".psd", ".tga", ".exr", ".svg", ".ppm", ".pgm"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
 CAPTION_SUFFIXES = (".txt", ".caption", ".text")
-METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-# kohya's `10_dog`. A leading zero or a fourth digit is a serial number or a year.
-KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
+NO_CAPTION = "no caption"
 
 
-def is_system_file(name: str) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
+def pair_up(listing: Listing, reads_text: bool, table: str | None = None) -> Dataset:
+    """Each file is used, or named with its reason. With a `table`, only its images are."""
+    return _Pairing(listing).pair(reads_text, table)
 
 
-def pair_up(files: Mapping[str, Readable], reads_text: bool) -> Dataset:
-    """`files` are by relative name, with forward slashes."""
-    by_parts = {_split(composed(name)): file for name, file in files.items()}
-    images = sorted(
-        (stem + suffix, stem, file)
-        for (stem, suffix), file in by_parts.items()
-        if suffix in IMAGE_SUFFIXES
-    )
-    listed: dict[str, tuple[str, str]] = {}
-    for (stem, suffix), file in by_parts.items():
-        if reads_text and posixpath.basename(stem).lower() + suffix in METADATA_FILES:
-            listed |= _read_metadata(file, suffix, posixpath.dirname(stem))
-
-    dataset = Dataset([])
-    for name, stem, image in images:
-        kohya = KOHYA_FOLDER.fullmatch(posixpath.basename(posixpath.dirname(name)))
-        sidecars = (by_parts.get((x, suffix)) for x in (stem, name) for suffix in CAPTION_SUFFIXES)
-        caption: str | Readable | None = (
-            "" if not reads_text else next(filter(None, sidecars), kohya and kohya[2])
-        )
-        if name in listed:
-            caption = listed.pop(name)[0]
-        if caption is None:
-            dataset.skipped[str(image)] = "no caption"
-        else:
-            details, repeats = by_parts.get((stem, ".json")), int(kohya[1]) if kohya else 1
-            dataset.examples.append(Example(name, image, caption, details, repeats))
-    dataset.skipped |= {
-        name: f"missing, yet listed in {where}" for name, (_, where) in listed.items()
-    }
-    return dataset
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
-def _split(name: str) -> tuple[str, str]:
-    stem, suffix = posixpath.splitext(name)
-    return stem, suffix.lower()
+class _Pairing:
+    def __init__(self, listing: Listing) -> None:
+        self.listing, self.dataset = listing, Dataset([], dict(listing.skipped))
+        self.images: dict[str, Readable] = {}
+        self.others: dict[str, Readable] = {}
+        for name, file in listing.files.items():
+            kind = self.images if is_image(name) else self.others
+            if twin := kind.get(name := normalised(name)):
+                self.dataset.skipped[str(twin)] = f"the same name as {file}"
+            kind[name] = file
+        self.used: set[Readable] = set()
+        self.tables = CaptionTables(self.images, listing, self.dataset)
 
+    def pair(self, reads_text: bool, table: str | None) -> Dataset:
+        listed = self._read_tables(table) if reads_text or table else {}
+        root = self.listing.folder.absolute().name if self.listing.folder else ""
+        for name in sorted(self.images):
+            image, folder = self.images[name], name.rpartition("/")[0].rpartition("/")[2]
+            concept = concept_of(folder or root)
+            sidecar, details = self._sidecar(name), self.others.get(f"{_stem(name)}.json")
+            own = self.others[sidecar] if sidecar else None
+            caption = listed.get(name, own or (concept and concept.caption)) if reads_text else ""
+            if caption is None and details:
+                caption = _caption_in(details)
+            self.used.update(filter(None, [details, None if name in listed else own]))
+            if table and name not in listed:
+                self.dataset.skipped[str(image)] = f"not listed in {table}"
+            elif isinstance(caption, ToolkitError):
+                self.dataset.skip(image, caption)
+            elif caption is None:
+                self.dataset.skipped[str(image)] = NO_CAPTION
+            else:
+                repeats = concept.repeats if concept and folder else 1
+                is_kohyas = bool(concept) or sidecar.endswith(".caption")
+                example = Example(name, image, caption, details, repeats, is_kohyas)
+                self.dataset.examples.append(example)
+        unread = sum(name.endswith(UNREAD_IMAGE_SUFFIXES) for name in self.others)
+        self.dataset.unusable = len(self.images) - len(self.dataset.examples) + unread
+        for name, file in self.others.items():
+            if file not in self.used:
+                self.dataset.skipped.setdefault(str(file), self._why_unused(name))
+        return self.dataset
 
-def _read_metadata(file: Readable, suffix: str, inside: str) -> dict[str, tuple[str, str]]:
-    """Each image's caption, and where it was given."""
-    reader = {".jsonl": _jsonl_rows, ".csv": _csv_rows, ".parquet": _parquet_rows}[suffix]
-    captions: dict[str, tuple[str, str]] = {}
-    for where, row in reader(file):
-        row = {str(key).strip().lower(): row[key] for key in row} if isinstance(row, dict) else {}
-        name = next((row[key] for key in row if key.endswith("file_name")), None)
-        caption = next((row[column] for column in CAPTION_COLUMNS if column in row), None)
-        if not isinstance(name, str) or not isinstance(caption, str):
-            raise ToolkitError(f'{where} needs a "file_name" and a "text", both strings.')
-        name = posixpath.normpath(posixpath.join(inside, name.strip().replace("\\", "/")))
-        name, caption = "".join(_split(composed(name))), clean_caption(caption, where)
-        if captions.setdefault(name, (caption, where))[0] != caption:
-            raise ToolkitError(f"{where} gives {name} a second caption; keep one.")
-    return captions
+    def _sidecar(self, image: str) -> str:
+        for base in (_stem(image), image):
+            for suffix in CAPTION_SUFFIXES:
+                if base + suffix in self.others:
+                    return base + suffix
+        return ""
 
+    @cached_property
+    def _stems(self) -> set[str]:
+        unread = (name for name in self.others if name.endswith(UNREAD_IMAGE_SUFFIXES))
+        return {base for name in chain(self.images, unread) for base in (name, _stem(name))}
 
-def _jsonl_rows(file: Readable) -> Iterator[tuple[str, Any]]:
-    for where, line in numbered_lines(file):
-        yield where, parse_json(line, where)
-
-
-def _csv_rows(file: Readable) -> Iterator[tuple[str, Any]]:
-    text = read_text(file)
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets vary
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    rows = (row for row in reader if "".join(row).strip())
-    try:
-        header = next(rows, [])
-        if not any(column.strip().lower().endswith("file_name") for column in header):
-            raise ToolkitError(
-                f'The first row of {file} must name the columns "file_name" and "text".'
+    def _why_unused(self, name: str) -> str:
+        if name.endswith(UNREAD_IMAGE_SUFFIXES):
+            return f"{name.rpartition('.')[2].upper()} is not read; convert it to PNG or JPEG"
+        if is_shard(name) or is_packed(name):
+            return "a shard or archive among other images; name it with --data"
+        if name.endswith(CAPTION_SUFFIXES):
+            is_second = any(_stem(name) + suffix in self.images for suffix in ("", *IMAGE_SUFFIXES))
+            return (
+                "its image has another caption" if is_second else "a caption with no image to read"
             )
-        for row in rows:
-            where = f"{file}, line {reader.line_num}"
-            if "".join(row[len(header) :]).strip():
-                raise ToolkitError(
-                    f"{where} has more columns than the first row; quote its caption."
-                )
-            yield where, dict(zip(header, row, strict=False))
-    except csv.Error as error:
-        raise ToolkitError(f"{file}, line {reader.line_num} is not valid CSV: {error}.") from error
+        return "a table that was not needed" if _is_table(name) else "not an image or a caption"
+
+    def _read_tables(self, only: str | None) -> dict[str, Listed]:
+        """Tables of other names than metadata.* are tried only for images without a caption."""
+        listed: dict[str, Listed] = {}
+        for name in [normalised(only)] if only else sorted(filter(_is_metadata, self.others)):
+            listed = self._read_table(name) | listed
+        strays = [] if only else [x for x in self.others if _is_table(x) and not _is_metadata(x)]
+        if strays and (
+            bare := {x for x in self.images if x not in listed and not self._sidecar(x)}
+        ):
+            for name in sorted(name for name in strays if _stem(name) not in self._stems):
+                try:
+                    listed |= {k: v for k, v in self._read_table(name).items() if k in bare}
+                except ToolkitError as error:
+                    self.dataset.skip(self.others[name], error)
+                    self.dataset.hint = self.dataset.hint or str(error)
+                bare -= listed.keys()
+        return listed
+
+    def _read_table(self, name: str) -> dict[str, Listed]:
+        captions = self.tables.read(name, self.others[name])
+        self.used.add(self.others[name])
+        return captions
 
 
-def _parquet_rows(file: Readable) -> Iterator[tuple[str, Any]]:
+def _is_metadata(name: str) -> bool:
+    return name.rpartition("/")[2].lower() in METADATA_FILES
+
+
+def _is_table(name: str) -> bool:
+    return name.endswith(TABLE_SUFFIXES) or name.lower().endswith(("captions.txt", "metadata.txt"))
+
+
+def _caption_in(details: Readable) -> Listed | None:
+    """Some WebDatasets keep it in each image's JSON file."""
     try:
-        rows = parquet.read_table(io.BytesIO(file.read_bytes())).to_pylist()
-    except ArrowException as error:
-        raise ToolkitError(f"{file} is not valid parquet: {first_line(error)}.") from error
-    return ((f"{file}, row {number}", row) for number, row in enumerate(rows, start=1))
+        return next((row.caption() for row in read_table(details, ".jsonl")), None)
+    except ToolkitError as error:
+        return error

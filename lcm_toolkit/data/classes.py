@@ -1,6 +1,7 @@
 """Class folders: each image belongs to the class that its own folder names."""
 
 import posixpath
+from dataclasses import replace
 
 from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.errors import ToolkitError
@@ -25,4 +26,4 @@ def labelled(dataset: Dataset, where: str) -> tuple[Dataset, list[str]]:
     # A folder such as `3_dress` numbers a class here, where to kohya it would repeat images.
     pairs = zip(dataset.examples, names, strict=True)
     examples = [example._replace(caption=name, repeats=1) for example, name in pairs]
-    return Dataset(examples, dataset.skipped), classes
+    return replace(dataset, examples=examples), classes

@@ -13,7 +13,7 @@ from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.files import Readable, read_text
 
 MAX_CAPTION_LENGTH = 10_000
-CAPTION_COLUMNS = ("text", "caption", "prompt")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Example(NamedTuple):
@@ -25,18 +25,23 @@ class Example(NamedTuple):
     caption: str | Readable
     details: Readable | None = None
     repeats: int = 1
+    # kohya reads only the first line of a caption file.
+    first_line_only: bool = False
 
     def text(self) -> str:
         if isinstance(self.caption, str):
             return self.caption
-        return clean_caption(read_text(self.caption), str(self.caption))
+        text = read_text(self.caption)
+        if self.first_line_only:
+            text = re.split("[\r\n]", text.lstrip(), maxsplit=1)[0]
+        return clean_caption(text, self.caption)
 
     def original_size(self) -> tuple[int, int] | None:
         """Height and width before a data set's maker shrank the image, where it kept them."""
         try:
             details = json.loads(self.details.read_bytes()) if self.details else {}
             return int(details["original_height"]), int(details["original_width"])
-        except ValueError, KeyError, TypeError, RecursionError:
+        except ValueError, KeyError, TypeError, RecursionError, OverflowError, OSError:
             return None
 
     def image_digest(self) -> str | None:
@@ -59,14 +64,40 @@ class Dataset:
     skipped: dict[str, str] = field(default_factory=dict)
     # Reads the rest of such a source.
     rest: Callable[[], Iterable[Example]] | None = None
+    # How many of the skipped files and rows are images.
+    unusable: int = 0
+    # The likely reason, should there be no example at all.
+    hint: str = ""
+    # It goes before every caption that is taken.
+    prefix: str = ""
 
     @property
     def has_images(self) -> bool:
         return self.examples[0].image is not None
 
     def shuffled(self, seed: int) -> Iterator[Example]:
-        yield from (self.examples[i] for i in permutation(len(self.examples), seed, epoch=0))
-        yield from self.rest() if self.rest else ()
+        yield from self.taken(permutation(len(self.examples), seed, epoch=0))
+        yield from self._captioned(self.rest() if self.rest else ())
+
+    def taken(self, indices: Iterable[int]) -> Iterator[Example]:
+        """These examples with the prefix, less any whose caption file proves unreadable."""
+        return self._captioned(self.examples[index] for index in indices)
+
+    def _captioned(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
+            try:
+                text = example.text()
+            except ToolkitError as error:
+                self.skip(example.image, error)
+            else:
+                prefixed = f"{self.prefix} {text}".strip() if self.prefix else text
+                yield example._replace(caption=prefixed)
+
+    def skip(self, what: object, error: ToolkitError) -> None:
+        self.skipped[str(what)] = str(error).removeprefix(f"{what} ").removesuffix(".")
+
+    def first_skipped(self) -> str:
+        return "{} ({})".format(*min(self.skipped.items()))
 
     def digest(self) -> str:
         """Of the examples' names, which fix their order."""
@@ -74,19 +105,16 @@ class Dataset:
         return hashlib.sha256(names.encode(errors="replace")).hexdigest()
 
 
-def clean_caption(text: str, where: str) -> str:
+def clean_caption(text: str, where: object) -> str:
     if len(text) > MAX_CAPTION_LENGTH:
         raise ToolkitError(f"{where} is over the limit of {MAX_CAPTION_LENGTH:,} characters.")
+    if half := SURROGATE.search(text):
+        if "\udc80" <= half[0] <= "\udcff":  # a byte that `surrogateescape` could not decode
+            raise ToolkitError(f"{where} is not UTF-8 text; save it as UTF-8.")
+        raise ToolkitError(f"{where} holds half of a character, {half[0]!a}.")
     return composed(" ".join(text.split()))
 
 
 def composed(text: str) -> str:
     """macOS spells accents as separate marks, in file names and sometimes in text."""
     return unicodedata.normalize("NFC", text)
-
-
-def numbered_lines(file: Readable) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, after the words that locate it."""
-    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(file)), start=1):
-        if line.strip():
-            yield f"{file}, line {number}", line

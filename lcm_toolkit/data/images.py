@@ -15,7 +15,7 @@ from lcm_toolkit.files import Readable
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 2
 # Part of the cache's keys: raise it whenever `read_image` would give other pixels.
-READER_VERSION = 1
+READER_VERSION = 2
 
 
 class TimeIds(NamedTuple):
@@ -80,11 +80,20 @@ def read_uint8(file: Readable, resolution: int, bucket_step: int) -> tuple[Tenso
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # deep grey, which Pillow would clip rather than scale
+        values = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+        scaled = values * (255 / _white_level(image.mode, values.max()))
+        image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _white_level(mode: str, peak: float) -> int:
+    """Floats and 32-bit integers state no range: take the least usual one, allowing overshoot."""
+    if mode.startswith("I;16") or peak > 2 * 255:
+        return 65_535
+    return 1 if peak <= 2 else 255
 
 
 def uint8_to_pixels(uint8: Tensor) -> Tensor:

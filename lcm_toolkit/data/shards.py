@@ -1,39 +1,31 @@
-"""Tar and parquet shards, opened one at a time as a run needs them."""
+"""Tar, parquet and Arrow shards, opened one at a time as a run needs them."""
 
+import glob
 import itertools
+import os
 import posixpath
-import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-lazy from pyarrow import ArrowException, parquet
+lazy from datasets import IterableDataset
+lazy from pyarrow import ArrowException
 
-from lcm_toolkit.data.captions import is_system_file, pair_up
-from lcm_toolkit.data.examples import CAPTION_COLUMNS, Dataset, Example, clean_caption
+from lcm_toolkit.data.captions import pair_up
+from lcm_toolkit.data.examples import Dataset, Example
+from lcm_toolkit.data.listing import list_archive
+from lcm_toolkit.data.splits import keep_splits
+from lcm_toolkit.data.tables import CAPTION_COLUMNS, SIDE_IMAGE, Row, column_name
 from lcm_toolkit.diffusion.randomness import permutation
 from lcm_toolkit.errors import ToolkitError, first_line
 
-SHARD_SUFFIXES = (".tar", ".parquet")
 # A source that ends within this many images is listed whole, and so equals a folder of them.
 LOOK_AHEAD = 1000
+ROWS_PER_READ = 64
 
 
-@dataclass(frozen=True, slots=True)
-class TarMember:
-    archive: Path
-    name: str
-    offset: int
-    size: int
-
-    def read_bytes(self) -> bytes:
-        with self.archive.open("rb") as stream:
-            stream.seek(self.offset)
-            return stream.read(self.size)
-
-    def __str__(self) -> str:
-        return f"{self.archive}:{self.name}"
+class TextTable(ToolkitError):
+    """A parquet file that holds prompts or captions, and no images."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,76 +40,73 @@ class TableCell:
         return self.where
 
 
-def read_shards(
-    names: Sequence[str], fetch: Callable[[str], Path], reads_text: bool, seed: int
-) -> Dataset:
-    dataset = Dataset([])
+def read_shards(shards: dict[str, Any], reads_text: bool, seed: int) -> Dataset:
+    """`shards` are path-like files by name."""
+    dataset, names = Dataset([]), list(shards)
 
-    def stream() -> Iterator[Example]:
-        for index in permutation(len(names), seed, epoch=0):
-            read = _read_tar if names[index].lower().endswith(".tar") else _read_parquet
-            yield from read(fetch(names[index]), reads_text, dataset.skipped)
+    def stream(notes: Dataset) -> Iterator[Example]:
+        for name in map(names.__getitem__, permutation(len(names), seed, epoch=0)):
+            is_table = name.lower().endswith((".parquet", ".arrow"))
+            read = _read_table if is_table else _read_archive
+            yield from read(shards[name], name, reads_text, notes)
 
-    first_reading = stream()
+    first_reading = stream(dataset)
     dataset.examples = sorted(itertools.islice(first_reading, LOOK_AHEAD), key=lambda x: x.name)
     if len(dataset.examples) == LOOK_AHEAD:
-        later = (itertools.islice(stream(), LOOK_AHEAD, None) for _ in itertools.count())
+        again = (stream(Dataset([], dataset.skipped)) for _ in itertools.count())
+        later = (itertools.islice(examples, LOOK_AHEAD, None) for examples in again)
         dataset.rest = itertools.chain([first_reading], later).__next__
     return dataset
 
 
-def _read_tar(path: Path, reads_text: bool, skipped: dict[str, str]) -> Iterator[Example]:
-    """Only the headers are read here, so a sample's files need not be adjacent."""
-    try:
-        with tarfile.open(path, "r:") as archive:
-            members = {
-                posixpath.normpath(member.name): member for member in archive if member.isfile()
-            }
-    except tarfile.TarError as error:
-        raise ToolkitError(
-            f"{path} is not a whole, uncompressed tar: {first_line(error)}."
-        ) from error
-    files = {
-        name: TarMember(path, name, member.offset_data, member.size)
-        for name, member in members.items()
-        if not is_system_file(name)
-    }
-    found = pair_up(files, reads_text)
-    skipped |= found.skipped
+def _read_archive(file: Any, name: str, reads_text: bool, notes: Dataset) -> Iterator[Example]:
+    """Like a folder. `datasets` needs a sample's files to be adjacent, and all samples alike."""
+    listing = list_archive(file, name)
+    keep_splits(listing)
+    found = pair_up(listing, reads_text)
+    notes.skipped |= found.skipped
+    notes.unusable += found.unusable
+    notes.hint = notes.hint or found.hint
     yield from found.examples
 
 
-def _read_parquet(path: Path, reads_text: bool, skipped: dict[str, str]) -> Iterator[Example]:
+def _read_table(file: Any, name: str, reads_text: bool, notes: Dataset) -> Iterator[Example]:
+    path, kind = os.fspath(file), name.rpartition(".")[2].lower()
     try:
-        table = parquet.ParquetFile(path)
-        image_column, caption_column = _columns(table, path, reads_text)
-        batches = table.iter_batches(64, columns=list(filter(None, [image_column, caption_column])))
-        for number, row in enumerate(
-            itertools.chain.from_iterable(b.to_pylist() for b in batches), start=1
-        ):
-            where, cell = f"{path}, row {number}", row[image_column]
-            stored = cell if isinstance(cell, dict) else {"bytes": cell}
-            caption = row[caption_column] if caption_column else ""
-            caption = caption[0] if isinstance(caption, list) and caption else caption
-            if not stored["bytes"] or not isinstance(caption, str):
-                skipped[where] = "no caption" if stored["bytes"] else "no image"
+        if kind == "arrow":
+            table = IterableDataset.from_file(path)
+        else:
+            pattern = glob.escape(os.path.abspath(path))  # noqa: PTH100
+            table = IterableDataset.from_parquet(pattern, batch_size=ROWS_PER_READ)
+        image, captions = _columns(table.features.arrow_schema, file, reads_text, kind)
+        batches = table.select_columns([image, *captions]).with_format("arrow").iter(ROWS_PER_READ)
+        for number, cells in enumerate((*batch.to_pylist() for batch in batches), start=1):
+            row = Row(f"{file}, row {number}", {column_name(x): cells[x] for x in captions})
+            stored = cells[image] if isinstance(cells[image], dict) else {"bytes": cells[image]}
+            try:
+                if not stored.get("bytes"):
+                    raise ToolkitError(f"{row.where} has no image.")
+                caption = row.caption() if reads_text else ""
+            except ToolkitError as error:
+                notes.skip(row.where, error)
+                notes.unusable += 1
                 continue
-            name = stored.get("path") or f"{path.name}/{number:012d}"
-            yield Example(name, TableCell(where, stored["bytes"]), clean_caption(caption, where))
-    except ArrowException as error:
-        raise ToolkitError(f"{path} is not valid parquet: {first_line(error)}.") from error
+            own_name = stored.get("path") or f"{posixpath.basename(name)}/{number:012d}"
+            yield Example(own_name, TableCell(row.where, stored["bytes"]), caption)
+    except (ArrowException, ValueError, OSError) as error:
+        raise ToolkitError(f"{file} is not valid {kind}: {first_line(error)}.") from error
 
 
-def _columns(table: Any, path: Path, reads_text: bool) -> tuple[str, str | None]:
-    kinds = {column.name: str(column.type) for column in table.schema_arrow}
-    pixels = [name for name, kind in kinds.items() if "binary" in kind and "list" not in kind]
-    by_lower = {name.lower(): name for name in kinds}
-    caption = next((by_lower[name] for name in CAPTION_COLUMNS if name in by_lower), None)
-    if not pixels or (reads_text and not caption):
-        wanted = (
-            f"a caption column ({', '.join(CAPTION_COLUMNS)})"
-            if pixels
-            else "image bytes; URLs are not fetched"
-        )
-        raise ToolkitError(f"{path} has the columns {', '.join(kinds)}, but needs {wanted}.")
-    return min(pixels, key=lambda name: name.lower() != "image"), caption if reads_text else None
+def _columns(schema: Any, file: Any, reads_text: bool, kind: str) -> tuple[str, list[str]]:
+    """That of the images, and those that may hold their captions."""
+    types = {column.name: str(column.type) for column in schema}
+    images = [name for name, its in types.items() if "binary" in its and "list" not in its]
+    captions = [name for name in types if column_name(name) in CAPTION_COLUMNS]
+    if images and (captions or not reads_text):
+        image = min(images, key=lambda x: (x.lower() != "image", bool(SIDE_IMAGE.search(x))))
+        return image, captions if reads_text else []
+    has = f"{file} has the columns {', '.join(types)}, but needs"
+    if images:
+        raise ToolkitError(f'{has} one named "text", "caption" or "prompt".')
+    is_text = reads_text and captions and kind == "parquet" and "url" not in " ".join(types).lower()
+    raise (TextTable if is_text else ToolkitError)(f"{has} image bytes; URLs are not fetched.")

@@ -1,26 +1,56 @@
-"""Working out what --data names: prompts, a folder, shards or a Hub data set."""
+"""Working out what --data names: prompts, a folder, an archive, shards or a Hub data set."""
 
 import glob
-import os
+import itertools
+import math
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lcm_toolkit.data.captions import METADATA_FILES, is_system_file, pair_up
-from lcm_toolkit.data.examples import Dataset, Example, clean_caption, numbered_lines
-from lcm_toolkit.data.shards import SHARD_SUFFIXES, read_shards
+lazy from braceexpand import braceexpand
+
+from lcm_toolkit.console import say
+from lcm_toolkit.data.captions import NO_CAPTION, pair_up
+from lcm_toolkit.data.examples import Dataset, Example
+from lcm_toolkit.data.hub import HUB_DATA, list_hub
+from lcm_toolkit.data.listing import (
+    METADATA_FILES,
+    Listing,
+    is_image,
+    is_packed,
+    is_shard,
+    list_folder,
+)
+from lcm_toolkit.data.prompts import prompts_in
+from lcm_toolkit.data.shards import TextTable, read_shards
+from lcm_toolkit.data.splits import keep_splits
+from lcm_toolkit.data.tables import Row, read_table
 from lcm_toolkit.errors import ToolkitError
-from lcm_toolkit.loaders.repository import Repository
-from lcm_toolkit.loaders.source import BUNDLED_FOLDER, HUB_ID, ModelSource
+from lcm_toolkit.loaders.source import BUNDLED_FOLDER, ModelSource
 
 GENERAL_PROMPTS = Path(__file__).with_name("prompts.txt")
-BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+# The list began with this many, and stored runs drew on those alone.
+FIRST_GENERAL_PROMPTS = 201
+# From the likeliest to hold a data set's prompts to the least.
+PROMPT_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".text", ".json")
+BRACE_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
 MAX_SHARDS = 100_000
+# Up to this many zips or compressed tars are listed whole, as folders. More are shards.
+FEW_ARCHIVES = 16
+# No further file of prompts is opened once there are this many.
+ENOUGH_PROMPTS = 1_000_000
 
 
 def default_prompts(teacher: ModelSource) -> Path:
     """The bundled teacher knows few words, so it brings a list of its own."""
     return BUNDLED_FOLDER / "prompts.txt" if teacher.folder == BUNDLED_FOLDER else GENERAL_PROMPTS
+
+
+def as_recorded(dataset: Dataset, digest: str) -> Dataset:
+    """The general prompts as a run knew them, which has recorded this digest of its data."""
+    first = Dataset(dataset.examples[:FIRST_GENERAL_PROMPTS])
+    return first if first.digest() == digest else dataset
 
 
 def read_dataset(data: str | Path | None, reads_text: bool, seed: int = 0) -> Dataset:
@@ -30,100 +60,168 @@ def read_dataset(data: str | Path | None, reads_text: bool, seed: int = 0) -> Da
     dataset = _read(str(data), reads_text, seed)
     if dataset.examples:
         return dataset
-    if "no caption" in dataset.skipped.values():
+    if dataset.hint:
+        raise ToolkitError(dataset.hint)
+    if NO_CAPTION in dataset.skipped.values():
         raise ToolkitError(
             f"No image in {data} has a caption: put a .txt file of the same name beside each, or "
             "list them in metadata.jsonl."
         )
-    raise ToolkitError(f"{data} holds no images; for prompts alone, name their .txt file.")
+    if dataset.unusable:
+        raise ToolkitError(f"{data} holds no usable image; the first is {dataset.first_skipped()}.")
+    raise ToolkitError(f"{data} holds no images; for prompts alone, name their file.")
 
 
 def read_prompts(path: Path) -> list[str]:
-    if path.suffix.lower() not in ("", ".txt"):
-        raise ToolkitError(f"{path} must be a .txt file with one prompt per line.")
-    prompts = [clean_caption(line, where) for where, line in numbered_lines(path)]
-    if not prompts:
-        raise ToolkitError(f"{path} holds no prompts.")
-    return prompts
+    dataset = _prompts(_rows(path), path)
+    if dataset.skipped:
+        say(
+            f"Skipped {len(dataset.skipped):,} of the rows; the first is {dataset.first_skipped()}."
+        )
+    return [example.text() for example in dataset.examples]
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    if path.suffix.lower() not in ("", *PROMPT_SUFFIXES):
+        raise ToolkitError(
+            f"{path} is not a kind of file that is read; save prompts as .txt, .csv or .json, and "
+            "put images in a folder."
+        )
+    return read_table(path, path.suffix.lower())
+
+
+def _prompts(rows: Iterator[Row], where: object) -> Dataset:
+    dataset = prompts_in(rows)
+    if not dataset.examples:
+        first = f"; the first row is {dataset.first_skipped()}" if dataset.skipped else ""
+        raise ToolkitError(f"{where} holds no prompts{first}.")
+    return dataset
 
 
 def _read(name: str, reads_text: bool, seed: int) -> Dataset:
     path = Path(name)
     if name.startswith("pipe:") or "://" in name:
         raise ToolkitError("--data takes no commands or URLs: name local files, or a Hub data set.")
-    if path.is_dir():
-        return _read_folder(path, reads_text, seed)
-    if path.is_file() and path.name.lower() in METADATA_FILES:
-        return _read_folder(path.parent, reads_text, seed)
-    if _is_shard(name):
-        return read_shards(_expand(name), Path, reads_text, seed)
+    if path.is_dir() or (path.is_file() and path.name.lower() in METADATA_FILES):
+        listing = list_folder(path if path.is_dir() else path.parent)
+        keep_splits(listing)
+        return _read_listing(listing, reads_text, seed)
+    if is_shard(name) or is_packed(name):
+        return _read_named_shards(_expand(name), reads_text, seed)
     if path.exists():
-        if not reads_text:
-            raise ToolkitError(
-                f"{name} holds no images, and an unconditional model reads no prompts."
-            )
-        return Dataset([Example(prompt, None, prompt) for prompt in read_prompts(path)])
-    if HUB_ID.fullmatch(name) and path.suffix.lower() != ".txt":
-        return _read_hub(name, reads_text, seed)
+        return _read_text_file(path, reads_text)
+    if (named := HUB_DATA.fullmatch(name)) and path.suffix.lower() not in PROMPT_SUFFIXES:
+        return _read_hub(list_hub(named), reads_text, seed)
     raise ToolkitError(f"There is no file or folder {name}.")
 
 
-def _is_shard(name: str) -> bool:
-    return name.lower().endswith(SHARD_SUFFIXES) and not name.lower().endswith(METADATA_FILES)
-
-
-def _training_shards(names: list[str]) -> list[str]:
-    """Leave out the test and validation splits, where a `train` one is marked."""
-    shards = sorted(filter(_is_shard, names))
-    return [name for name in shards if re.search(r"(^|[/_.-])train(ing)?[/_.-]", name)] or shards
-
-
-def _expand(pattern: str) -> list[str]:
-    """Expand `{00..12}` ranges and wildcards. Every file of a range must exist."""
-    if Path(pattern).exists():
-        return [pattern]
-    if span := BRACE_RANGE.search(pattern):
-        numbers = range(int(span[1]), int(span[2]) + 1)
-        if not 0 < len(numbers) <= MAX_SHARDS:
-            raise ToolkitError(
-                f"The range {span[0]} must count upward, to at most {MAX_SHARDS:,} shards."
-            )
-        names = (pattern.replace(span[0], str(number).zfill(len(span[1])), 1) for number in numbers)
-        return [file for name in names for file in _expand(name)]
-    if files := sorted(glob.glob(pattern)):  # noqa: PTH207 (the pattern is a whole path)
-        return files
-    raise ToolkitError(f"There is no file {pattern}.")
-
-
-def _read_folder(folder: Path, reads_text: bool, seed: int) -> Dataset:
-    files = dict(_walk(folder))
-    dataset, shards = pair_up(files, reads_text), _training_shards(list(files))
-    if dataset.examples or not shards:
-        dataset.skipped |= {str(files[name]): "a shard among loose images" for name in shards}
+def _read_hub(listing: Listing, reads_text: bool, seed: int) -> Dataset:
+    """One without images may hold prompts."""
+    dataset = _read_listing(listing, reads_text, seed)
+    tables = sorted(name for name in listing.files if name.lower().endswith(PROMPT_SUFFIXES))
+    if dataset.examples or dataset.unusable or dataset.hint or not (reads_text and tables):
         return dataset
-    return read_shards(shards, files.__getitem__, reads_text, seed)
+    return _prompt_files(listing, tables)
 
 
-def _walk(folder: Path) -> Iterator[tuple[str, Path]]:
-    """Files by relative name, less hidden and system ones. Linked folders count once."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        place = Path(parent)
-        is_a_run = place != folder and {"run.json", "config.yaml"} <= set(
-            names
-        )  # its sheets are not data
-        if place.resolve() in seen or is_a_run:
-            folders.clear()
-            continue
-        seen.add(place.resolve())
-        folders[:] = sorted(name for name in folders if not is_system_file(name))
-        inside = "".join(f"{part}/" for part in place.relative_to(folder).parts)
-        yield from ((inside + name, place / name) for name in names if not is_system_file(name))
+def _read_text_file(path: Path, reads_text: bool) -> Dataset:
+    """Prompts or, if it names files, the captions of the images around it."""
+    rows = _rows(path)
+    first = list(itertools.islice(rows, 1))
+    if not (first and first[0].file_name()):
+        if not reads_text:
+            raise ToolkitError(
+                f"{path} holds no images, and an unconditional model reads no prompts."
+            )
+        return _prompts(itertools.chain(first, rows), path)
+    path = path.absolute()
+    folder = path.parent.parent if path.parent.name == "annotations" else path.parent  # COCO's
+    listing, table = list_folder(folder), path.relative_to(folder).as_posix()
+    listing.files[table] = path
+    return pair_up(listing, reads_text, table)
 
 
-def _read_hub(repo_id: str, reads_text: bool, seed: int) -> Dataset:
-    repository = Repository(repo_id, "dataset", ["README.md"])
-    if shards := _training_shards(list(repository.files)):
-        return read_shards(shards, lambda name: repository.fetch([name])[0], reads_text, seed)
-    repository.fetch(list(repository.files))
-    return _read_folder(repository.folder, reads_text, seed)
+def _read_named_shards(paths: list[Path], reads_text: bool, seed: int) -> Dataset:
+    if len(paths) == 1 and is_packed(paths[0].name):
+        return _read_unpacked(Listing({paths[0].name: paths[0]}), [paths[0].name], reads_text)
+    listing = Listing({path.as_posix(): path for path in paths})
+    try:
+        return read_shards(listing.files, reads_text, seed)
+    except TextTable:
+        if len(paths) == 1:
+            return _read_text_file(paths[0], reads_text)
+        return _prompt_files(listing, list(listing.files))
+
+
+def _read_listing(listing: Listing, reads_text: bool, seed: int) -> Dataset:
+    """Loose images or, failing them, shards or, failing those, archives."""
+    shards = sorted(filter(is_shard, listing.files))
+    packed = sorted(filter(is_packed, listing.files))
+    may_be_loose = not (shards or packed) or any(map(is_image, listing.files))
+    loose = pair_up(listing, reads_text and may_be_loose)
+    if loose.examples:
+        return loose
+    if not shards and len(packed) <= FEW_ARCHIVES:
+        return _read_unpacked(listing, packed, reads_text) if packed else loose
+    # img2dataset puts a table of URLs beside each tar.
+    indices = {f"{name[:-4]}.parquet" for name in shards if name.endswith(".tar")}
+    files = {name: listing.files[name] for name in shards or packed if name not in indices}
+    try:
+        dataset = read_shards(files, reads_text, seed)
+    except TextTable:
+        if loose.unusable:
+            raise
+        return _prompt_files(listing, shards)
+    taken = set(map(str, files.values()))
+    dataset.skipped |= {name: why for name, why in loose.skipped.items() if name not in taken}
+    return dataset
+
+
+def _read_unpacked(listing: Listing, archives: list[str], reads_text: bool) -> Dataset:
+    inside = Listing({name: listing.files.pop(name) for name in archives})
+    for name in archives:
+        inside.unpack(name)
+    keep_splits(inside)
+    listing.files |= inside.files
+    listing.skipped |= inside.skipped
+    listing.left_out |= inside.left_out
+    return pair_up(listing, reads_text)
+
+
+def _prompt_files(listing: Listing, names: list[str]) -> Dataset:
+    """Those of the commonest format, so that a stray notes.txt is not taken for prompts."""
+    suffixes = [posixpath.splitext(name)[1].lower() for name in names]
+    commonest, taken = max(PROMPT_SUFFIXES, key=suffixes.count), set()
+
+    def rows() -> Iterator[Row]:
+        count = 0
+        for name in (name for name in names if name.lower().endswith(commonest)):
+            if count < ENOUGH_PROMPTS:
+                taken.add(name)
+                for row in read_table(listing.files[name], commonest):
+                    count += 1
+                    yield row
+
+    dataset = _prompts(rows(), listing.files[names[0]])
+    listing.leave_out(listing.files.keys() - taken, "not among the files of prompts that were read")
+    dataset.skipped |= listing.skipped
+    return dataset
+
+
+def _expand(pattern: str) -> list[Path]:
+    """Expand braces, as WebDataset does, and wildcards. Every file of a range must exist."""
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    if math.prod(abs(int(b) - int(a)) + 1 for a, b in BRACE_RANGE.findall(pattern)) > MAX_SHARDS:
+        raise ToolkitError(f"The ranges in {pattern} may come to at most {MAX_SHARDS:,} shards.")
+    try:
+        names = list(braceexpand(pattern, escape=False))
+    except ValueError as error:
+        raise ToolkitError(f"{pattern} has unbalanced braces.") from error
+    files: list[Path] = []
+    for name in names:
+        found = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
+        if not found:
+            raise ToolkitError(f"There is no file {name}.")
+        files += map(Path, found)
+    return files

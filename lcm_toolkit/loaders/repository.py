@@ -16,6 +16,7 @@ from huggingface_hub.errors import (
     HFValidationError,
     IncompleteSnapshotError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.hf_api import RepoFile
 
@@ -25,12 +26,20 @@ NOUNS = {"model": "model", "dataset": "data set"}
 
 
 class Repository:
-    def __init__(self, name: str, kind: Literal["model", "dataset"], small: Sequence[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        kind: Literal["model", "dataset"],
+        small: Sequence[str],
+        revision: str | None = None,
+    ) -> None:
         """Files that match `small` are fetched at once, unless the Hub is out of reach."""
         self.name, self.kind = name, kind
         with self._explained():
             try:
-                folder = snapshot_download(name, repo_type=kind, allow_patterns=list(small))
+                folder = snapshot_download(
+                    name, repo_type=kind, revision=revision, allow_patterns=list(small)
+                )
             except IncompleteSnapshotError as error:
                 folder = error.snapshot_path
         self.folder = Path(folder)
@@ -68,6 +77,8 @@ class Repository:
             raise ToolkitError(
                 f"{self.name} is gated: accept its terms on the Hub, then run `hf auth login`."
             ) from error
+        except RevisionNotFoundError as error:
+            raise ToolkitError(f"{self.name} has no revision of that name.") from error
         except (RepositoryNotFoundError, HFValidationError) as error:
             raise ToolkitError(
                 f"{self.name} is neither a folder nor a Hub {NOUNS[self.kind]} "

@@ -9,8 +9,8 @@ from lcm_toolkit.console import gibibytes, plural
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.data.classes import labelled
 from lcm_toolkit.data.encoding import Encoder
-from lcm_toolkit.data.examples import Dataset, Example
-from lcm_toolkit.data.sources import default_prompts, read_dataset
+from lcm_toolkit.data.examples import Dataset, Example, clean_caption
+from lcm_toolkit.data.sources import as_recorded, default_prompts, read_dataset
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families import family_of
 from lcm_toolkit.methods import METHODS
@@ -67,11 +67,17 @@ class Plan:
     def _labelled(self) -> tuple[Dataset, list[str]]:
         return labelled(self._images, str(self._requested.data))
 
-    def dataset(self) -> Dataset:
+    def dataset(self, recorded_digest: str | None = None) -> Dataset:
         """A teacher generates its own images where none are given."""
         family, data = self.family, self.settings.data
         if family.reads_text:
-            return read_dataset(data or default_prompts(family.source), True, self.settings.seed)
+            dataset = read_dataset(data or default_prompts(family.source), True, self.settings.seed)
+            if recorded_digest and not data:
+                dataset = as_recorded(dataset, recorded_digest)
+            dataset.prefix = clean_caption(self.settings.prompt_prefix, "--prompt-prefix")
+            return dataset
+        if self.settings.prompt_prefix:
+            raise ToolkitError("This model reads no text; leave out --prompt-prefix.")
         if not family.classes:
             return self._images
         if not data:

@@ -78,7 +78,7 @@ def _summarise(total: Encoded, dataset: Dataset, encoder: Encoder) -> None:
     skipped = [f"{name} ({reason})" for name, reason in sorted(total.skipped.items())]
     if not total.samples:
         raise ToolkitError(f"--data holds no usable image; the first is {skipped[0]}.")
-    listed = f"{len(dataset.examples):,}{' or more' if dataset.rest else ''}"
+    listed = f"{len(dataset.examples) + dataset.unusable:,}{' or more' if dataset.rest else ''}"
     origin = f"of {listed} images" if dataset.has_images else "generated images"
     keys = {key for sample in total.samples for key in (sample.latent, sample.text) if key}
     say(

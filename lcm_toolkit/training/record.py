@@ -106,7 +106,9 @@ class RunRecord:
             for name in sorted(self.settings.keys() - ADJUSTABLE)
             if differs(name)
         ]
-        changed += self.changed_inputs(new.inputs)
+        # The digest of the data covers the prefix, so a new prefix changes it too.
+        same_data: Inputs = {"data": []} if differs("prompt_prefix") else {}
+        changed += self.changed_inputs(new.inputs | same_data)
         if self.method != new.method:
             changed = [f"the method was {self.method}"]
         if changed:
@@ -117,7 +119,7 @@ class RunRecord:
 
 
 def _shown(value: Any) -> Any:
-    return "not given" if value in (None, []) else value
+    return "not given" if value in (None, [], "") else value
 
 
 def _names(locations: str | list[str] | None) -> list[str]:
@@ -125,7 +127,8 @@ def _names(locations: str | list[str] | None) -> list[str]:
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """A record of format version 1, as one of today's."""
+    """A record of an earlier release, as one of today's."""
+    stored.get("settings", {}).setdefault("prompt_prefix", "")
     if "teacher_digest" not in stored:
         return stored
     settings = stored["settings"]

@@ -63,7 +63,7 @@ class Run:
         plan = Plan(command, earlier.defaults() if earlier and is_continued else None)
         plan.family.source.variants.chosen |= earlier.variants if earlier else {}
         plan.estimate.check_fits(plan.settings, plan.memory)
-        self.dataset = plan.dataset()
+        self.dataset = plan.dataset(earlier.inputs["data"][0] if earlier else None)
         self.plan = plan = plan if earlier else _fitted_to_time(plan, command)
         self.settings, self.method, self.family = plan.settings, plan.method, plan.family
         self.accelerator = plan.accelerator

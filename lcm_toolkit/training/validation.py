@@ -74,8 +74,8 @@ class Validator:
         order = permutation(len(dataset.examples), settings.seed, epoch=0)
         order = order[::-1] if settings.teacher else order
         seeds_each = 2 if method.can_collapse else 1
-        chosen = (order[i // seeds_each % len(order)] for i in range(allowance.count))
-        self.prompts = [dataset.examples[index].text() for index in chosen]
+        texts = [x.text() for x in itertools.islice(dataset.taken(order), allowance.count)]
+        self.prompts = [texts[i // seeds_each % len(texts)] for i in range(allowance.count)]
         self.chunks = chunks(allowance.count, settings.resolution)
         conditions = (encoder.condition([self.prompts[i] for i in chunk]) for chunk in self.chunks)
         self.conditions = [{name: x.cpu() for name, x in some.items()} for some in conditions]
