@@ -67,7 +67,7 @@ class Run:
         plan.family.source.variants.chosen |= earlier.variants if earlier else {}
         if misfit := plan.estimate.misfit(plan.settings, plan.memory):
             raise ToolkitError(misfit)
-        self.dataset = plan.dataset()
+        self.dataset = plan.dataset(earlier.inputs["data"][0] if earlier else None)
         self.plan = plan = plan if earlier else _fitted_to_time(plan, command)
         self.settings, self.method, self.family = plan.settings, plan.method, plan.family
         self.accelerator = plan.accelerator
