@@ -19,7 +19,13 @@ from diffusers import DiffusionPipeline, LCMScheduler, SchedulerMixin
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
-from .scheduling_few_step import FewStepScheduler, follows_path, start_part_way, training_of
+from .scheduling_few_step import (
+    FewStepScheduler,
+    even_steps,
+    follows_path,
+    start_part_way,
+    training_of,
+)
 
 call_signature = cache(inspect.signature)
 SHARED_CODE = ("few_step.py", "scheduling_few_step.py")
@@ -90,6 +96,16 @@ def student_call(pipeline: Any) -> Iterator[None]:
         for stage, module in stages.items():
             if module is not None:
                 hooks.enter_context(module.register_forward_hook(partial(check, stage)))
+        yield
+
+
+@contextmanager
+def seeded_steps(scheduler: Any, generator: Any) -> Iterator[None]:
+    """Flow pipelines keep their generator from the scheduler, so a seed would not repeat."""
+    with ExitStack() as undo:
+        if scheduler.config.get("stochastic_sampling") and "step" not in vars(scheduler):
+            vars(scheduler)["step"] = partial(scheduler.step, generator=generator)
+            undo.callback(vars(scheduler).pop, "step")
         yield
 
 
@@ -193,12 +209,7 @@ class FewStepMixin(PipelineMixin):
         super().register_modules(**modules)  # type: ignore[misc]
 
     def run_stock(self, call: Callable, arguments: dict[str, Any]) -> Any:
-        with student_call(self), ExitStack() as undo:
-            # Flow pipelines keep their generator from the scheduler, so a seed would not repeat.
-            if self.scheduler.config.get("stochastic_sampling"):
-                step = partial(self.scheduler.step, generator=arguments.get("generator"))
-                vars(self.scheduler)["step"] = step
-                undo.callback(vars(self.scheduler).pop, "step")
+        with student_call(self), seeded_steps(self.scheduler, arguments.get("generator")):
             return call(**arguments)
 
     def stock_arguments(self, **arguments: Any) -> dict[str, Any]:
@@ -208,7 +219,9 @@ class FewStepMixin(PipelineMixin):
             _argument_names(stock_class(type(self)).__call__),
         )
         defaults = {"num_inference_steps": training["steps"]}
-        has_size = "image" in names or arguments.get("height") or arguments.get("width")
+        has_size = (
+            arguments.get("image") is not None or arguments.get("height") or arguments.get("width")
+        )
         if "height" in names and not has_size:
             defaults |= dict.fromkeys(("height", "width"), training.get("resolution"))
         if type(self.scheduler).__name__ == "TCDScheduler":  # pipelines override its own with 0
@@ -220,6 +233,8 @@ class FewStepMixin(PipelineMixin):
         most = self.scheduler.config.get("original_inference_steps", 1000)
         if not (self._has_own_schedule or 1 <= arguments["num_inference_steps"] <= most):
             raise ValueError(f"num_inference_steps must be 1 to {most} for this student.")
+        if "sigmas" in names and not self._has_own_schedule:
+            arguments |= even_steps(self.scheduler, arguments["num_inference_steps"])
         if "guidance_scale" in names:
             true_scale = arguments.pop("true_cfg_scale", training.get("true_cfg_scale", 1.0))
             scale = self._guidance_to_use(arguments.get("guidance_scale"), true_scale)

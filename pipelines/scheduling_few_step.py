@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
-from diffusers import LCMScheduler, SchedulerMixin
+from diffusers import FlowMatchEulerDiscreteScheduler, LCMScheduler, SchedulerMixin
 
 # Stock schedulers carry config keys with a leading underscore along without complaint.
 STUDENT_KEY = "_student"
 # The fewest noise levels that an image-to-image strength chooses from.
 STRENGTH_LEVELS = 50
 USUAL_TRAINING = {"steps": 4, "guidance_scale": 8.0}
+# A flow student takes fresh noise at each step, and the same times at every size.
+FLOW_STUDENT = {"stochastic_sampling": True, "use_dynamic_shifting": False}
 
 
 class FewStepScheduler(LCMScheduler):
@@ -25,6 +27,8 @@ class FewStepScheduler(LCMScheduler):
         if is_chosen or follows_path(scheduler):
             return scheduler
         config = {k: v for k, v in scheduler.config.items() if k != "_use_default_values"}
+        if is_flow(scheduler):
+            return FlowMatchEulerDiscreteScheduler.from_config(config | FLOW_STUDENT)
         if on_latents:
             config |= {"clip_sample": False, "thresholding": False}
         return cls.from_config(config)
@@ -33,6 +37,15 @@ class FewStepScheduler(LCMScheduler):
 def follows_path(scheduler: Any) -> bool:
     """By name, since diffusers loads a repository's own copy of the class."""
     return type(scheduler).__name__ == "FlowMapScheduler"
+
+
+def is_flow(scheduler: Any) -> bool:
+    return isinstance(scheduler, FlowMatchEulerDiscreteScheduler)
+
+
+def even_steps(scheduler: Any, steps: int) -> dict[str, Any]:
+    """A flow pipeline's argument for even steps. Without it, SD3's wastes its last one."""
+    return {"sigmas": [1 - step / steps for step in range(steps)]} if is_flow(scheduler) else {}
 
 
 def is_turbo(scheduler: Any) -> bool:

@@ -187,7 +187,8 @@ class Encoder:
             condition = self.condition(prompts)
             random = SeededStream(seed, Stream.GENERATION, numbers, self.device)
             noise = random.normal(self.family.latent_shape(self.resolution))
-            mean = self.teacher.sample(noise[None], condition, self.teacher.schedule.grid(steps))
+            grid = self.teacher.schedule.points(self.family.teacher_times(steps, self.resolution))
+            mean = self.teacher.sample(noise[None], condition, grid)
             latents = {
                 MEAN: mean,
                 STD: torch.zeros_like(mean[:, :1, :1, :1]),

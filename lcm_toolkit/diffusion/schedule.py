@@ -5,6 +5,7 @@ Each schedule is read from the diffusers scheduler that samples the same way.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -170,16 +171,21 @@ def lcm_schedule(scheduler: Any) -> NoiseSchedule:
     )
 
 
+def shifted_times(steps: int, shift: float) -> Tensor:
+    """Even steps u, at t = s u / (1 + (s - 1) u)."""
+    even = torch.arange(steps, 0, -1, dtype=torch.float64) / steps
+    return shift * even / (1 + (shift - 1) * even)
+
+
 def rectified_flow_schedule(scheduler: Any) -> NoiseSchedule:
-    """Of a FlowMatchEulerDiscreteScheduler: even steps u, at t = s u / (1 + (s - 1) u)."""
+    """Of a FlowMatchEulerDiscreteScheduler, at its fixed shift.
+
+    A teacher's pipeline may shift by the image's size instead, which its family knows.
+    """
     config, length = scheduler.config, scheduler.config.num_train_timesteps
-    if "shift" not in config or config.use_dynamic_shifting or config.shift_terminal:
-        raise ToolkitError("A flow model needs a flow-matching scheduler with a fixed shift.")
-
-    def times(steps: int) -> Tensor:
-        even = torch.arange(steps, 0, -1, dtype=torch.float64) / steps
-        return config.shift * even / (1 + (config.shift - 1) * even)
-
+    if "shift" not in config:
+        raise ToolkitError("A flow model needs a flow-matching scheduler.")
+    times = partial(shifted_times, shift=config.shift)
     return NoiseSchedule(
         scheduler,
         {"num_train_timesteps": length, "shift": config.shift},

@@ -18,7 +18,8 @@ from lcm_toolkit.families import Family
 from lcm_toolkit.families.pipeline_classes import build_pipeline
 from lcm_toolkit.inference.loading import load_located, pipeline_dtype
 from lcm_toolkit.inference.locating import Located
-from lcm_toolkit.pipelines.few_step import network_of
+from lcm_toolkit.pipelines.few_step import network_of, seeded_steps
+from lcm_toolkit.pipelines.scheduling_few_step import even_steps
 
 STEPS = (1, 2, 4)
 SOLVER_NAMES = {"dpm-solver++": "DPM-Solver++", "ddim": "Euler"}
@@ -67,11 +68,13 @@ class Baseline:
                 options["negative_prompt"] = [trial.negative_prompt] * len(numbers)
         elif getattr(self.pipeline, "classes", None):
             options = {"prompt": list(map(trial.prompt, numbers)), "guidance_scale": self.guidance}
+        if self.row.role != "teacher":
+            options |= even_steps(self.scheduler, self.row.steps)
         self.pipeline.scheduler = self.scheduler
         generators = [trial.generator(number, as_reference) for number in numbers]
-        return self.pipeline(
-            num_inference_steps=self.row.steps, generator=generators, **options
-        ).images
+        options |= {"num_inference_steps": self.row.steps, "generator": generators}
+        with seeded_steps(self.scheduler, generators):
+            return self.pipeline(**options).images
 
     def show_and_time(self, trial: Trial, count: int) -> None:
         """Generate the first images one at a time. The median leaves out the warm-up."""
@@ -89,9 +92,9 @@ class Baseline:
 
 
 def _dtype(family: Family, device: torch.device) -> torch.dtype:
-    """Never bf16, in which fusing would round a faint LoRA away."""
+    """Not a CPU's bf16, in which fusing would round a faint LoRA away."""
     dtype = pipeline_dtype(family, device)
-    return torch.float32 if dtype == torch.bfloat16 else dtype
+    return torch.float32 if dtype == torch.bfloat16 and device.type == "cpu" else dtype
 
 
 def _for_measuring(pipeline: Any) -> Any:
@@ -107,7 +110,7 @@ def student_baselines(
     pipeline = _for_measuring(
         load_located(student, device=device, dtype=_dtype(student.family, device))
     )
-    if student.lora:  # so that it is timed as it would be deployed
+    if student.lora and pipeline.dtype != torch.bfloat16:  # timed as it would be deployed
         pipeline.fuse_lora()
         pipeline.unload_lora_weights()
     family, counts = student.family, list(STEPS)

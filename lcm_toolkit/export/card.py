@@ -15,9 +15,11 @@ from lcm_toolkit.export.student import Student
 from lcm_toolkit.export.workflow import WORKFLOW_FILE
 from lcm_toolkit.inference.manifest import card_metadata
 from lcm_toolkit.loaders.source import LORA_FILE
+from lcm_toolkit.pipelines.scheduling_few_step import even_steps
 
 CARD_FILE = "README.md"
 # Stands for the model in the card's code, until an upload gives it a name.
+PROMPT = '"a lighthouse at dawn"'
 OWN_NAME = "path/to/this/model"
 SHOWN_SETTINGS = {
     *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
@@ -65,6 +67,10 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
     )
     templates.filters["text"] = markdown_text
     shown = settings.model_dump(include=SHOWN_SETTINGS) | dict(student.outcome.settings)
+    steps = student.method.sampling_steps
+    call = {"num_inference_steps": steps} | even_steps(
+        student.method.spec.schedule.scheduler, steps
+    )
     return templates.get_template(family.card_template).render(
         header=header.to_yaml(),
         student=student,
@@ -78,7 +84,8 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         # A backtick in a class's name must not end the card's code block.
         prompt=repr(family.classes[0]).replace("`", r"\x60")
         if family.classes
-        else '"a lighthouse at dawn"' * family.reads_text,
+        else PROMPT * family.reads_text,
+        call=", ".join([f"prompt={PROMPT}", *(f"{name}={value}" for name, value in call.items())]),
         single_file=is_file,
         workflow_file=WORKFLOW_FILE,
         skipped_layers=getattr(source, "skipped_layers", 0),

@@ -28,6 +28,8 @@ type PromptEncoder = Callable[[Sequence[str], bool], list[Condition]]
 TIME_IDS = "framing"
 # What a transformer block keeps for its backward pass, per token and channel.
 BLOCK_ACTIVATIONS = 24
+# For a teacher's own images. A first-order solver needs more steps than DPM-Solver++ does.
+EULER_STEPS = 20
 
 
 class LoraFactors(NamedTuple):
@@ -54,6 +56,12 @@ class Family(ABC):
     guidance_scale: ClassVar[float] = 1.0
     # The ends of the names of the layers that a LoRA adapts.
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
+    # Whether its stock pipeline can be guided away from a text.
+    takes_negative_prompts: ClassVar[bool] = True
+    # The side of the patches of the VAE's latents that are folded into channels.
+    latent_patch: ClassVar[int] = 1
+    # What its pipelines run in on a GPU. Most transformers overflow fp16.
+    gpu_dtype: ClassVar[torch.dtype] = torch.bfloat16
     # Whether stock diffusers can load a LoRA file into it. If not, exports are merged.
     loads_lora_files: ClassVar[bool] = True
     # Whether its network has a `time_embedding` that takes a `timestep_cond`.
@@ -91,7 +99,7 @@ class Family(ABC):
     @property
     def defaults(self) -> dict[str, Any]:
         """Settings whose default depends on the family more than on the method."""
-        return {"guidance": [self.guidance_scale]}
+        return {"guidance": [self.guidance_scale], "draw_steps": EULER_STEPS}
 
     @property
     def title(self) -> str:
@@ -112,6 +120,10 @@ class Family(ABC):
     def schedule(self) -> NoiseSchedule:
         """The teacher's."""
         return rectified_flow_schedule(self.source.load("scheduler"))
+
+    def teacher_times(self, steps: int, resolution: int) -> Tensor:
+        """Where each step of its own pipeline starts."""
+        return self.schedule.sampling_times(steps)
 
     def noise_config(self) -> dict[str, Any]:
         return self.schedule.config
@@ -149,12 +161,21 @@ class Family(ABC):
     @cached_property
     def downscale(self) -> int:
         """Pixels per latent position, along one side."""
-        return self.source.downscale()
+        return self.source.downscale() * self.latent_patch
 
     @property
     def latent_shift(self) -> float:
         """Subtracted from the VAE's latents before they are scaled."""
         return self.source.config("vae").get("shift_factor") or 0.0
+
+    def latent_statistics(self, vae: Any) -> tuple[Tensor, Tensor]:
+        """For each channel or for all, what is subtracted from latents, and then their scale."""
+        config = vae.config
+        mean, std = (
+            torch.tensor(config.latents_mean or [0.0]),
+            torch.tensor(config.latents_std or [1.0]),
+        )
+        return mean + self.latent_shift, config.scaling_factor / std
 
     @property
     def latent_channels(self) -> int:
@@ -194,8 +215,8 @@ class Family(ABC):
 
     @property
     def text_components(self) -> tuple[str, ...]:
-        tokenizers = (name.replace("text_encoder", "tokenizer") for name in self.text_encoders)
-        return (*self.text_encoders, *tokenizers)
+        encoders = list(filter(self.source.has, self.text_encoders))
+        return (*encoders, *(name.replace("text_encoder", "tokenizer") for name in encoders))
 
     def prompt_digest(self) -> str:
         """Changes when a prompt's condition would."""
@@ -213,7 +234,7 @@ class Family(ABC):
     def prompt_encoder(self, device: torch.device, dtype: torch.dtype) -> PromptEncoder:
         """Load the text encoders alone, inside a stock pipeline."""
         pipeline = build_pipeline(self.pipeline_class(), self.source, dtype, self.text_components)
-        for name in self.text_encoders:
+        for name in filter(self.source.has, self.text_encoders):
             getattr(pipeline, name).to(device)
 
         @torch.no_grad()
@@ -275,14 +296,19 @@ class Family(ABC):
         rows, columns = (side // self.config.patch_size for side in x.shape[2:])
         return output[:, -rows * columns :].mT.unflatten(2, (rows, columns))
 
+    def tokens(self, resolution: int) -> int:
+        """How many pass through each block, for estimates."""
+        return (resolution // self.resolution_multiple) ** 2
+
     def saved_activations(self, resolution: int) -> int:
         """Roughly how many numbers one sample's forward pass keeps for the backward pass."""
-        tokens = (resolution // self.resolution_multiple) ** 2
+        tokens = self.tokens(resolution)
         return BLOCK_ACTIVATIONS * self.feature_width * len(self.blocks(self.skeleton)) * tokens
 
     def forward_flops(self, resolution: int) -> float:
         """Roughly those of one sample's forward pass."""
-        return 2 * self.skeleton.num_parameters() * (resolution // self.resolution_multiple) ** 2
+        tokens, width = self.tokens(resolution), self.feature_width
+        return len(self.blocks(self.skeleton)) * tokens * width * (24 * width + 4 * tokens)
 
     def condition_size(self) -> int:
         """The most numbers in one prompt's condition, for estimating the cache; 0 if unknown."""

@@ -57,9 +57,9 @@ def generate(settings: GenerateSettings) -> list[Path]:
     written = []
     seeds = range(settings.seed, settings.seed + settings.count)
     for prompt, seed in product(settings.prompt or [""], seeds):
-        text = [prompt] if family.takes_prompts else []
+        text = {"prompt": prompt} if family.takes_prompts else {}
         try:
-            result = pipeline(*text, generator=torch.Generator().manual_seed(seed), **options)
+            result = pipeline(**text, generator=torch.Generator().manual_seed(seed), **options)
         except ValueError as error:
             raise ToolkitError(f"{_in_flags(first_line(error))}.") from error
         except RuntimeError as error:
@@ -95,6 +95,8 @@ def _guidance(settings: GenerateSettings, student: Located) -> dict[str, Any]:
     if not settings.negative_prompt:
         is_guided = "true_cfg_scale" in (sampling or {}) and scale is not None
         return {"true_cfg_scale" if is_guided else "guidance_scale": scale}
+    if not student.family.takes_negative_prompts:
+        raise ToolkitError("This model's pipeline takes no --negative-prompt.")
     if student.family.has_guidance_input or not student.family.reads_text:
         raise ToolkitError(
             "This model cannot be guided away from a --negative-prompt; use a LoRA or a single "

@@ -36,7 +36,7 @@ def load(
 
     `base`, `vae`, `style_lora`, `clip_skip` and `teacher_config` are as in training, and replace
     those that a LoRA names. `controlnet` is a model, a Hub id or a folder, or a list of them. The
-    pipeline goes to CUDA in fp16 if there is a GPU, else to the CPU: in bf16 where that is the
+    pipeline goes to CUDA in 16 bits if there is a GPU, else to the CPU: in bf16 where that is the
     faster, or in fp32. No code from the model's repository is run. An undistilled model keeps its
     stock defaults.
     """
@@ -77,7 +77,7 @@ def load_located(
 def pipeline_dtype(family: Family, device: torch.device) -> torch.dtype:
     """A pixel pipeline steps in this type, and its 1 / alpha is too steep for half precision."""
     if family.reads_text and device.type == "cuda":
-        return torch.float16
+        return family.gpu_dtype
     is_large = family.reads_text and size_of(family.skeleton) != "small"
     is_fast = device.type == "cpu" and is_large and cpu_has_fast_bf16()
     return torch.bfloat16 if is_fast else torch.float32

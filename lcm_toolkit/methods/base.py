@@ -134,6 +134,8 @@ class Method(ABC):
             )
         if settings.negative_prompt and max(settings.guidance) == 1:
             raise ToolkitError("--negative-prompt has no effect unless --guidance is above 1.")
+        if settings.negative_prompt and not family.takes_negative_prompts:
+            raise ToolkitError(f"The pipeline of {name} takes no --negative-prompt.")
         if len(set(settings.guidance)) > 1 and not family.takes_timestep_cond:
             raise ToolkitError(f"{name} can be given no guidance input; give --guidance one value.")
         if settings.lora_rank and len(set(settings.guidance)) > 1:

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
+from torch.nn import functional
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from lcm_toolkit.families import Family
@@ -40,17 +41,16 @@ class Autoencoder:
         without: Literal["encoder", "decoder"] | None = None,
     ) -> None:
         self.device, self.downscale, self.dtype = device, family.downscale, vae_dtype(dtype)
-        self.channels = family.latent_channels
+        self.channels, self.patch = family.latent_channels, family.latent_patch
         self.vae = None
         if family.image_components:
             vae = family.source.load("vae", self.dtype)
             if without:
                 setattr(vae, without, None)
             rewriter = family.rewriter(self.dtype, fuse=family.rewriter.can_fuse(device))
-            self.vae, config = rewriter.rewrite(vae.to(device)), vae.config
-            mean = torch.tensor(config.latents_mean or [0.0], device=device).view(-1, 1, 1)
-            std = torch.tensor(config.latents_std or [1.0], device=device).view(-1, 1, 1)
-            self.centre, self.scale = mean + family.latent_shift, config.scaling_factor / std
+            self.vae = rewriter.rewrite(vae.to(device))
+            statistics = family.latent_statistics(vae)
+            self.centre, self.scale = (x.to(device).float().view(-1, 1, 1) for x in statistics)
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,15 +63,19 @@ class Autoencoder:
         parts = _split(pixels.to(self.dtype), 1, PIXELS_PER_CALL)
         moments = torch.cat([self.vae.encode(part).latent_dist.parameters for part in parts])
         posterior = DiagonalGaussianDistribution(moments.float())
-        return (posterior.mean - self.centre) * self.scale, posterior.std * self.scale
+        mean, std = (
+            functional.pixel_unshuffle(x, self.patch) for x in (posterior.mean, posterior.std)
+        )
+        return (mean - self.centre) * self.scale, std * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
         """Gradients pass through. Of a large batch, only one part's activations live at a time."""
         if self.vae is None:
             return latents
         latents = (latents.to(self.device) / self.scale + self.centre).to(self.dtype)
-        tracked = latents.requires_grad
-        parts = _split(latents, self.downscale, TRACKED_PIXELS if tracked else PIXELS_PER_CALL)
+        latents = functional.pixel_shuffle(latents, self.patch)
+        tracked, downscale = latents.requires_grad, self.downscale // self.patch
+        parts = _split(latents, downscale, TRACKED_PIXELS if tracked else PIXELS_PER_CALL)
         decode = (
             partial(recomputed, self.vae.decode) if tracked and len(parts) > 1 else self.vae.decode
         )

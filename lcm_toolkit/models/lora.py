@@ -15,7 +15,11 @@ ADAPTER = "default"
 
 def with_adapters(network: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> Any:
     """A weight-sharing copy with trainable fp32 adapters, started from the global generator."""
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets))
+    endings = tuple(f".{target}" for target in targets)
+    layers = [
+        k for k, x in network.named_modules() if f".{k}".endswith(endings) and hasattr(x, "weight")
+    ]
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers)
     adapted = inject_adapter_in_model(config, frozen_copy(network), ADAPTER)
     for factor in adapted.parameters():
         if factor.requires_grad:

@@ -30,6 +30,7 @@ class MemoryEstimate:
 
     weights: int  # with gradients, optimiser state and the target's average
     activations: int  # per sample, without gradient checkpointing
+    preparation: int  # while the text encoders are on the device too
     checkpoint: int
     export: int
     cache_per_sample: int
@@ -57,10 +58,13 @@ class MemoryEstimate:
         stored = trained * (4 + MOMENT_BYTES[settings.optimizer] + 4 * len(method.spec.averages))
         held = (stored + 4 * trained) // (processes if settings.fsdp else 1)  # with gradients
         latent = math.prod(family.latent_shape(settings.resolution))
+        encoders = filter(family.source.has, family.text_encoders)
+        text = sum(family.source.skeleton(name).num_parameters() for name in encoders)
         # Autocast keeps half-precision copies of trainable weights.
         return cls(
             weights=frozen * dtype.itemsize + held + trained * 2 * half + extras.fixed_bytes,
             activations=activations * dtype.itemsize,
+            preparation=(frozen + text) * dtype.itemsize + 4 * trained,
             checkpoint=stored,
             export=export,
             cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
@@ -68,7 +72,8 @@ class MemoryEstimate:
 
     def peak(self, layout: Layout) -> int:
         fraction = CHECKPOINTED_FRACTION if layout.gradient_checkpointing else 1
-        return int(self.weights + self.activations * fraction * layout.device_batch_size)
+        step = int(self.weights + self.activations * fraction * layout.device_batch_size)
+        return max(step, self.preparation)
 
     def run_folder(self, settings: TrainSettings) -> int:
         """At its fullest: the kept checkpoints, the best one, and one being written."""
@@ -92,7 +97,12 @@ class MemoryEstimate:
     def misfit(self, settings: TrainSettings, memory: int) -> str | None:
         """Why not even one sample fits, if so."""
         if self.weights + self.activations * CHECKPOINTED_FRACTION <= memory:
-            return None
+            return (
+                f"The teacher and its text encoders need {gibibytes(self.preparation)} together, "
+                f"which does not fit the device's {gibibytes(memory)}."
+                if self.preparation > memory
+                else None
+            )
         remedy = (
             "lower --lora-rank or --resolution, or use --mixed-precision bf16"
             if settings.lora_rank

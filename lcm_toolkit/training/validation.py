@@ -194,6 +194,9 @@ class Validator:
             (0, 1) if self.settings.fsdp else (process.process_index, process.num_processes)
         )
         grid = denoiser.schedule.grid(steps)
+        if denoiser is self.teacher and self.settings.teacher:
+            times = denoiser.family.teacher_times(steps, self.settings.resolution)
+            grid = denoiser.schedule.points(times)
         started, own = time.perf_counter(), {}
         for chunk, condition in list(zip(self.chunks, self.conditions, strict=True))[rank::size]:
             numbers = chunk if whole else range(chunk.start, min(chunk.stop, COLUMNS))
