@@ -294,7 +294,7 @@ class EvaluateSettings(FindsTeacher):
     teacher: Location | None = None
     """Hub id or folder of its teacher. Default: the one that it names."""
     prompts: UserPath | Annotated[list[str], Field(min_length=1)] | None = None
-    """Text file with one prompt per line. Default: our prompts."""
+    """Text file with one prompt per line. Default: those of ours that training leaves out."""
     samples: Annotated[int, Field(ge=8, le=50_000)] = 400
     """Images per row of the comparison."""
     compare: Locations = []

@@ -11,6 +11,8 @@ from lcm_toolkit import ToolkitError, load, train
 from lcm_toolkit.diffusion.guidance import guidance_features
 from lcm_toolkit.files import read_json
 from lcm_toolkit.loaders.source import LORA_FILE
+from lcm_toolkit.methods import training_settings
+from lcm_toolkit.training.plan import Plan
 
 
 @pytest.mark.parametrize(
@@ -99,4 +101,19 @@ def test_a_run_that_is_no_worse_exports_its_last_step(quick, students, tmp_path)
     settings = {"init": students("lcm-lora", "sd"), "learning_rate": 1e-9, "validate_every": 2}
     run = train("lcm-lora", **quick(tmp_path, **settings))
     assert read_json(run / "student.json")["step"] == 3
+    assert "It started from lcm-lora-sd." in (run / "README.md").read_text()
     assert "measurably better" not in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("made_by", "name", "asked", "guidance"),
+    [
+        ("lcm-lora", "dmd2", None, [3]),
+        ("lcm-lora", "dmd2", 2, [2]),
+        ("lcm", "dmd2", None, [2]),
+        ("lcm", "lcm", None, [1, 5]),
+    ],
+)
+def test_it_keeps_its_students_guidance(quick, students, tmp_path, made_by, name, asked, guidance):
+    given = quick(tmp_path, init=students(made_by, "sd"), guidance=asked)
+    assert Plan(training_settings(name, **given)).settings.guidance == guidance

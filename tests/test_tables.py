@@ -10,6 +10,8 @@ from support import assert_same_weights
 from lcm_toolkit import ToolkitError, train
 from lcm_toolkit.data import sources
 from lcm_toolkit.data.sources import GENERAL_PROMPTS, read_dataset, read_prompts
+from lcm_toolkit.evaluation.evaluate import Evaluation
+from lcm_toolkit.settings import EvaluateSettings
 from lcm_toolkit.training.validation import Validator
 
 PROMPTS = ["poster, text, logo", "café at night", "{red|blue} car -- parked"]
@@ -129,10 +131,17 @@ def test_a_prefix_goes_before_training_and_validation_prompts(quick, images, tmp
         train("lcm-lora", **quick(tmp_path / "c", "pixel", prompt_prefix="best"))
 
 
-def test_no_data_means_our_own_prompts(quick, tmp_path):
-    implicit = train("lcm-lora", **quick(tmp_path / "implicit", data=None, max_steps=1))
-    named = train("lcm-lora", **quick(tmp_path / "named", data=GENERAL_PROMPTS, max_steps=1))
+def test_no_data_means_our_own_prompts_less_those_that_are_scored(quick, tmp_path):
+    prompts, trained = read_prompts(GENERAL_PROMPTS), tmp_path / "trained.txt"
+    trained.write_text("\n".join(x for index, x in enumerate(prompts) if index % 7), "utf-8")
+    implicit = train(
+        "lcm-lora", **quick(tmp_path / "own", data=None, max_steps=1, validate_every=1)
+    )
+    named = train("lcm-lora", **quick(tmp_path / "named", data=trained, max_steps=1))
     assert_same_weights(implicit, named)
+    validated = json.loads((implicit / "metrics.json").read_text())["prompts"]
+    request = EvaluateSettings.parse({"model": implicit, "output": tmp_path, "metrics": []})
+    assert {*validated, *Evaluation(request).trial.prompts} <= set(prompts[::7])
     # Stored runs know the list by this digest, so its lines can be added to but never changed.
     dataset = read_dataset(GENERAL_PROMPTS, reads_text=True)
     assert dataset.digest().startswith("8db9683b48702d39")
@@ -145,7 +154,8 @@ def test_a_run_on_the_first_general_prompts_goes_on_with_them(quick, tmp_path, m
     assert read_dataset(first, reads_text=True).digest().startswith("df69095574aff99d")
     fixed = {"data": None, "learning_rate_decay": "constant", "max_samples": 4}
     with monkeypatch.context() as patch:
-        patch.setattr(sources, "GENERAL_PROMPTS", first)
+        former = read_dataset(first, reads_text=True)
+        patch.setattr("lcm_toolkit.training.plan.built_in_prompts", lambda *_: former)
         whole = train("lcm-lora", **quick(tmp_path / "whole", max_steps=2, **fixed))
         run = train("lcm-lora", **quick(tmp_path / "run", max_steps=1, **fixed))
     record = json.loads((run / "run.json").read_text())

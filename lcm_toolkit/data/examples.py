@@ -70,6 +70,8 @@ class Dataset:
     hint: str = ""
     # It goes before every caption that is taken.
     prefix: str = ""
+    # For validation and evaluation only.
+    held_out: list[Example] = field(default_factory=list)
 
     @property
     def has_images(self) -> bool:

@@ -32,6 +32,7 @@ from lcm_toolkit.loaders.source import BUNDLED_FOLDER, ModelSource
 GENERAL_PROMPTS = Path(__file__).with_name("prompts.txt")
 # The list began with this many, and stored runs drew on those alone.
 FIRST_GENERAL_PROMPTS = 201
+HELD_OUT_EVERY = 7
 # From the likeliest to hold a data set's prompts to the least.
 PROMPT_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".text", ".json")
 BRACE_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
@@ -47,10 +48,14 @@ def default_prompts(teacher: ModelSource) -> Path:
     return BUNDLED_FOLDER / "prompts.txt" if teacher.folder == BUNDLED_FOLDER else GENERAL_PROMPTS
 
 
-def as_recorded(dataset: Dataset, digest: str) -> Dataset:
-    """The general prompts as a run knew them, which has recorded this digest of its data."""
-    first = Dataset(dataset.examples[:FIRST_GENERAL_PROMPTS])
-    return first if first.digest() == digest else dataset
+def built_in_prompts(teacher: ModelSource, recorded_digest: str | None = None) -> Dataset:
+    """Some are held out, except from a stored run whose digest shows that it trained on them."""
+    every = read_dataset(default_prompts(teacher), reads_text=True).examples
+    for former in (Dataset(every), Dataset(every[:FIRST_GENERAL_PROMPTS])):
+        if former.digest() == recorded_digest:
+            return former
+    trained = [example for index, example in enumerate(every) if index % HELD_OUT_EVERY]
+    return Dataset(trained, held_out=every[::HELD_OUT_EVERY])
 
 
 def read_dataset(data: str | Path | None, reads_text: bool, seed: int = 0) -> Dataset:

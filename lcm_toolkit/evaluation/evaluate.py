@@ -13,7 +13,7 @@ from lcm_toolkit.console import progress, say
 from lcm_toolkit.data.cache import Cache, cache_key
 from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.data.images import UnreadableImage, read_image, to_pixels
-from lcm_toolkit.data.sources import default_prompts, read_dataset, read_prompts
+from lcm_toolkit.data.sources import built_in_prompts, read_dataset, read_prompts
 from lcm_toolkit.diffusion.randomness import permutation
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.evaluation.baselines import (
@@ -147,7 +147,8 @@ class Evaluation:
         family = self.teacher or self.student.family
         if not family.takes_prompts:
             return [""]
-        given = self.settings.prompts or family.classes or default_prompts(family.source)
+        given = self.settings.prompts or family.classes
+        given = given or [example.text() for example in built_in_prompts(family.source).held_out]
         prompts = given if isinstance(given, list) else read_prompts(given)
         if family.classes:
             family.prompt_encoder(self.device, torch.float32)(

@@ -93,6 +93,7 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
             (_shown_name(x), weight)
             for x, weight in zip(settings.style_lora, settings.style_weights, strict=True)
         ],
+        start=settings.init and _shown_name(settings.init),
         vae=settings.vae and _shown_name(settings.vae),
         licence=licence.get("license_name", licence.get("license")),
         settings={name: value for name, value in shown.items() if value is not None},

@@ -21,12 +21,12 @@ from lcm_toolkit.runtime.precision import stochastically_rounded
 
 class StoredLora:
     def __init__(self, path: Path, family: Family) -> None:
-        self.path, self.family, self._file = path, family, LoraFile(path)
+        self.path, self.family, self.file = path, family, LoraFile(path)
         # By component, and by path inside it.
         self.layers: dict[str, dict[str, LoraLayer]] = defaultdict(dict)
         # What keeps it from being a plain LoRA, if anything does.
         self.variant: str | None = None
-        unmatched = dict(self._file.layers)
+        unmatched = dict(self.file.layers)
         for component in (family.component, *family.text_encoders):
             if unmatched:
                 self._match(component, unmatched)
@@ -61,7 +61,7 @@ class StoredLora:
             self.variant = self.variant or "LoRA of embeddings"
 
     def _mismatch(self, reason: str) -> ToolkitError:
-        origin, own, base = origin_of(self._file), self.family.title, self.family.source.name
+        origin, own, base = origin_of(self.file), self.family.title, self.family.source.name
         if origin in (None, own):
             return ToolkitError(f"{self.path} does not fit the {own} model {base}: {reason}.")
         return ToolkitError(
@@ -71,7 +71,7 @@ class StoredLora:
     @property
     def files(self) -> list[Path]:
         """All that decides its effect."""
-        return [self.path, *filter(None, [self._file.config_file])]
+        return [self.path, *filter(None, [self.file.config_file])]
 
     @torch.no_grad()
     def merge_into(self, model: nn.Module, component: str, strength: float = 1.0) -> None:

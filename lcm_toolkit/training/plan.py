@@ -10,9 +10,10 @@ from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.data.classes import labelled
 from lcm_toolkit.data.encoding import Encoder
 from lcm_toolkit.data.examples import Dataset, Example, clean_caption
-from lcm_toolkit.data.sources import as_recorded, default_prompts, read_dataset
+from lcm_toolkit.data.sources import built_in_prompts, read_dataset
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families import family_of
+from lcm_toolkit.inference.manifest import file_manifest, folder_manifest
 from lcm_toolkit.methods import METHODS
 from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.networks import Networks, build_networks
@@ -21,6 +22,18 @@ from lcm_toolkit.runtime.precision import DTYPES, device_memory, forbid_spilling
 from lcm_toolkit.runtime.size import size_of
 from lcm_toolkit.settings import TrainSettings
 from lcm_toolkit.training.memory import MemoryEstimate
+
+
+def _kept_guidance(start: EarlierStudent, usual: list[float]) -> list[float]:
+    """The student's own, if it says. That is its whole range where a range is usual."""
+    sampling = (
+        folder_manifest(start.pipeline.folder)
+        if start.pipeline
+        else file_manifest(start.lora.path, start.lora.file.header)
+    ).get("sampling", {})
+    if "guidance_range" not in sampling:
+        return usual
+    return sorted({*sampling["guidance_range"]}) if len(usual) > 1 else [sampling["guidance_scale"]]
 
 
 class Plan:
@@ -48,7 +61,11 @@ class Plan:
             EarlierStudent(requested.init, family) if requested.init and not inherited else None
         )
         requested = requested.model_copy(update={"mixed_precision": precision})
-        self.settings = settings = method_class.resolve(requested, family, self.start)
+        settings = method_class.resolve(requested, family, self.start)
+        if self.start and "guidance" not in requested.model_fields_set:
+            guidance = _kept_guidance(self.start, settings.guidance)
+            settings = settings.model_copy(update={"guidance": guidance})
+        self.settings = settings
         self.method, self.dtype = method_class(settings, family), DTYPES[precision]
         family.source.variants.half = precision != "no" and settings.lora_rank > 0
 
@@ -73,9 +90,11 @@ class Plan:
         """A teacher generates its own images where none are given."""
         family, data = self.family, self.settings.data
         if family.reads_text:
-            dataset = read_dataset(data or default_prompts(family.source), True, self.settings.seed)
-            if recorded_digest and not data:
-                dataset = as_recorded(dataset, recorded_digest)
+            dataset = (
+                read_dataset(data, True, self.settings.seed)
+                if data
+                else built_in_prompts(family.source, recorded_digest)
+            )
             dataset.prefix = clean_caption(self.settings.prompt_prefix, "--prompt-prefix")
             return dataset
         if self.settings.prompt_prefix:

@@ -84,6 +84,7 @@ class Validator:
         self.settings, self.teacher = settings, method.networks.teacher
         self.rounds, self.final_forwards = allowance.rounds, allowance.final_forwards
         self.student, self.batches = method.networks.exported, batches
+        dataset = replace(dataset, examples=dataset.held_out or dataset.examples)
         # Training takes its examples from the front of this order. With no teacher they are the
         # reference, whose classes the samples must share.
         order = permutation(len(dataset.examples), settings.seed, epoch=0)
