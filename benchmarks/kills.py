@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.random_models import saved_model
+from lcm_toolkit import cli
 
 STEPS_PER_KILL = 4
 
@@ -43,11 +44,12 @@ def survives(teacher: Path, scratch: Path, kills: int) -> tuple[bool, int]:
         "keep-checkpoints": 1,
     }
     flags |= {"batch-size": 4, "max-samples": 8, "draw-steps": 2, "validate-every": 0}
-    command = [sys.executable, "-m", "lcm_toolkit", "train", "lcm", "--teacher", str(teacher)]
-    command += [*(f"--{name}={value}" for name, value in flags.items()), "--output"]
+    arguments = ["train", "lcm", "--teacher", str(teacher)]
+    arguments += [*(f"--{name}={value}" for name, value in flags.items()), "--output"]
+    command = [sys.executable, "-m", "lcm_toolkit", *arguments]
     torn, ends = kill_repeatedly(command, scratch / "killed", kills), []
     for run in (scratch / "killed", scratch / "unbroken"):
-        subprocess.run([*command, str(run)], check=True, stderr=subprocess.DEVNULL)
+        cli.run([*arguments, str(run)])
         ends.append(
             {file.name: file.read_bytes() for file in run.glob("checkpoints/*/*.safetensors")}
         )

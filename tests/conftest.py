@@ -25,6 +25,7 @@ lazy import open_clip
 
 import lcm_toolkit
 from benchmarks.random_models import random_pipeline
+from lcm_toolkit.evaluation.report import write_report
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -37,6 +38,22 @@ def pytest_collection_finish():
     gc.freeze()  # every run collects garbage, and the libraries' objects would make that slow
 
 
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # likewise what this test imported
+
+
+@pytest.fixture(autouse=True, scope="session")
+def runs_without_charts():
+    """They take as long as a tiny run's training. The reports of `evaluate` keep theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "lcm_toolkit.training.export.write_report",
+            lambda folder, comparison, log, step: write_report(folder, comparison, (), step),
+        )
+        yield
+
+
 def pytest_unconfigure():
     gc.unfreeze()
     shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
@@ -45,6 +62,8 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU and TEST_CUDA=1")
+    if item.get_closest_marker("slow") and not os.environ.get("SLOW"):
+        pytest.skip("takes minutes; set SLOW=1")
     if item.get_closest_marker("real_weights") and not os.environ.get("REAL_WEIGHTS"):
         pytest.skip("downloads real Stable Diffusion or CLIP weights; set REAL_WEIGHTS=1")
 

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, unquote, urlparse
 from huggingface_hub import constants, hf_api
 
 TOKEN = "hf_mocktokenmocktokenmocktoken"
-PAGE = 8
+PAGE, TIMEOUT = 8, 60
 REPO = r"([\w.-]+/[\w.-]+)"
 
 
@@ -25,6 +25,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.client = {"HF_ENDPOINT": self.url, "HF_HOME": str(client_home), "HF_TOKEN": TOKEN}
         self.client |= {"HF_HUB_CACHE": str(client_home / "hub"), "HF_HUB_DISABLE_XET": "1"}
+        self.client["HF_HUB_ETAG_TIMEOUT"] = str(TIMEOUT)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -51,6 +52,7 @@ class MockHub(ThreadingHTTPServer):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", resolve)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", self.client["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", TIMEOUT)
         monkeypatch.setattr(hf_api.api, "endpoint", self.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
 

@@ -230,7 +230,7 @@ def test_checkpointing_and_decoding_in_parts_change_no_gradient(
 
 
 @both_methods
-@pytest.mark.parametrize(("family", "rank", "precision"), [("sd-v", 0, "no"), ("sdxl", 4, "fp16")])
+@pytest.mark.parametrize(("family", "rank", "precision"), [("sdxl", 0, "no"), ("sd-v", 4, "fp16")])
 def test_both_players_resume_exactly(
     quick_for, images, tmp_path, monkeypatch, name, family, rank, precision
 ):

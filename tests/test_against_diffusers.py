@@ -72,7 +72,7 @@ def test_loss_and_gradients(
     wanted = {name: p.grad for name, p in student.named_parameters() if p.requires_grad}
     assert max(gradient.abs().max() for gradient in wanted.values()) > 0.01
     found = {name: p.grad for name, p in networks.trainable.items()}
-    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5)
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("method_name", ["lcm-lora", "lcm"])

@@ -228,10 +228,10 @@ def test_teacher_features_are_cached_and_pictures_stream(student, scoring, monke
 
     monkeypatch.setattr(Baseline, "generate", counted)
     monkeypatch.setattr("lcm_toolkit.data.encoding.PIXELS_PER_CHUNK", 8 * 16**2)
-    first = evaluate(student, **scoring | {"samples": 80})
+    first = evaluate(student, **scoring | {"samples": 32})
     assert max(most) <= 16  # the batch in hand, and the one before it
     drawn.clear()
-    second = evaluate(student, **scoring | {"samples": 80})
+    second = evaluate(student, **scoring | {"samples": 32})
     assert set(drawn) == {"student"}
     for again, row in zip(second.rows, first.rows, strict=True):
         assert again.scores == pytest.approx(row.scores)

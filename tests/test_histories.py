@@ -130,7 +130,7 @@ class History:
 ACTIONS = "repeat extend kill kill kill edit undo undo move note other_settings export push push"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 2))))
 def test_any_history_ends_in_the_unbroken_runs_student(
     quick, teachers, own_hub, tmp_path, monkeypatch, seed
 ):

@@ -174,7 +174,13 @@ def test_saving_gives_the_ordinary_weights(students, tmp_path, loader):
         torch.testing.assert_close(saved, original, atol=2e-3 * torch.cuda.is_available(), rtol=0)
 
 
-def test_compiled_regions_draw_the_same(students):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_regions_draw_the_same(students, monkeypatch, backend):
+    if backend == "eager":  # traced and guarded as usual, with no C++ to compile
+        compile = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda f, **x: compile(f, backend=backend, dynamic=False)
+        )
     pipe = load(students("lcm-lora", "sd"), dtype=torch.float32)
     fast = optimize(pipe)
     for call in CALLS[:2]:

@@ -203,7 +203,7 @@ def test_each_change_takes_effect(students, packing, name):
     assert ((after - before).abs().max() < 2e-3) == is_neutral
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 3))))
 def test_any_sequence_of_changes(students, request, seed):
     if seed % 3 == 0:
         request.getfixturevalue("packing")

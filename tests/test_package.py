@@ -130,8 +130,9 @@ def test_the_wheel_installs_one_package_with_every_module(installed):
 
 def test_the_demo_runs_offline_from_the_wheel(installed, tmp_path):
     script = """
-import lcm_toolkit.cli, lcm_toolkit.pipelines
-lcm_toolkit.cli.main(["demo", "--max-minutes", "0.15"])
+import lcm_toolkit.cli, lcm_toolkit.demo.show, lcm_toolkit.pipelines
+lcm_toolkit.demo.show.SAMPLES = 16
+lcm_toolkit.cli.main(["demo", "--max-minutes", "0.05"])
 print(lcm_toolkit.__file__, lcm_toolkit.pipelines.__file__)
 """
     offline = {

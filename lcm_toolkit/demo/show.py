@@ -7,7 +7,7 @@ from lcm_toolkit.evaluation.evaluate import Evaluation, check_report_folder, pub
 from lcm_toolkit.settings import BUNDLED, DemoSettings, EvaluateSettings
 from lcm_toolkit.training.run import train
 
-STUDENT_FOLDER = "student"
+STUDENT_FOLDER, SAMPLES = "student", 64
 SHOWCASE = [
     "fox on blue",
     "strawberry on yellow",
@@ -35,7 +35,12 @@ def run_demo(settings: DemoSettings) -> None:
         max_minutes=settings.max_minutes,
         cache_dir=settings.output / STUDENT_FOLDER / "cache",
     )
-    scoring = {"prompts": SHOWCASE, "samples": 64, "metrics": [], "cache_dir": student / "cache"}
+    scoring = {
+        "prompts": SHOWCASE,
+        "samples": SAMPLES,
+        "metrics": [],
+        "cache_dir": student / "cache",
+    }
     request = EvaluateSettings.parse({"model": student, "output": settings.output, **scoring})
     publish(Evaluation(request).run(), settings.output, student)
     say(f'Try it live: pip install ".[play]", then lcm-toolkit play {shlex.quote(str(student))}')

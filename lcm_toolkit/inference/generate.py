@@ -135,8 +135,11 @@ def _record(
     settings: GenerateSettings, student: Located, pipeline: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
     """The last call's other settings, defaults included. It names files, but no path."""
-    stock = call_signature(stock_class(type(pipeline)).__call__).parameters["num_inference_steps"]
-    steps = training_of(pipeline.scheduler)["steps"] if student.manifest else stock.default
+    if student.manifest:
+        steps = training_of(pipeline.scheduler)["steps"]
+    else:
+        stock = call_signature(stock_class(type(pipeline)).__call__)
+        steps = stock.parameters["num_inference_steps"].default
     files = settings.model_dump(include={"model", "vae", "image", "mask"})
     files["base"] = student.teacher and student.teacher.teacher
     record = {name: _shown(file) for name, file in files.items() if file} | {

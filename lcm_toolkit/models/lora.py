@@ -15,11 +15,12 @@ ADAPTER = "default"
 
 def with_adapters(network: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> Any:
     """A weight-sharing copy with trainable fp32 adapters, started from the global generator."""
-    endings = tuple(f".{target}" for target in targets)
-    layers = [
-        k for k, x in network.named_modules() if f".{k}".endswith(endings) and hasattr(x, "weight")
-    ]
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers)
+    # One name may be that of a layer in some blocks, and of a list of layers in others.
+    lists = [k for k, x in network.named_modules() if isinstance(x, nn.ModuleList)]
+    excluded = [name for name in lists if name.rpartition(".")[2] in targets]
+    config = LoraConfig(
+        r=rank, lora_alpha=alpha, target_modules=list(targets), exclude_modules=excluded or None
+    )
     adapted = inject_adapter_in_model(config, frozen_copy(network), ADAPTER)
     for factor in adapted.parameters():
         if factor.requires_grad:
