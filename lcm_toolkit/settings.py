@@ -138,6 +138,8 @@ class TeacherSettings(Settings):
     """The strength of each."""
     clip_skip: ClipSkip | None = None
     """Read the text encoder's Nth layer from the end, as A1111 counts: anime models want 2."""
+    max_sequence_length: Annotated[int, Field(ge=1, le=512)] | None = None
+    """The most tokens of a prompt that a transformer reads. Default: its pipeline's."""
     negative_prompt: str = ""
     """Distil the teacher as guided away from this text."""
     prediction_type: Literal["epsilon", "v_prediction"] | None = None
@@ -210,6 +212,8 @@ class TrainSettings(TeacherSettings):
     """Where latents and embeddings are kept. Default: beside the Hugging Face cache."""
     mixed_precision: Literal["no", "fp16", "bf16"] | None = None
     """Default: accelerate's fp16 or bf16 if set, else bf16 where it is the faster."""
+    quantize: Literal["no", "int8", "fp8"] | None = None
+    """Hold a LoRA run's frozen transformer in 8 bits. Default: int8 if nothing else fits."""
     device_batch_size: BatchSize | None = None
     """Samples per micro-batch. Default: as many as fit."""
     gradient_checkpointing: bool | None = None

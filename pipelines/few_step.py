@@ -75,7 +75,8 @@ def student_call(pipeline: Any) -> Iterator[None]:
 
     def check(stage: str, module: nn.Module, inputs: Any, output: Any) -> None:
         result = output if torch.is_tensor(output) else output[0]
-        raise_if_non_finite(stage, bool(result.isfinite().all()))
+        parts = result if isinstance(result, list) else [result]
+        raise_if_non_finite(stage, all(part.isfinite().all() for part in parts))
 
     def complete(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         pooled = (kwargs.get("added_cond_kwargs") or {}).get("text_embeds")
@@ -200,6 +201,8 @@ class FewStepMixin(PipelineMixin):
     scheduler: Any
     config: Any
     components: dict[str, Any]
+    # The stock pipeline's guidance_scale for no guidance.
+    unguided_scale = 1.0
 
     def register_modules(self, **modules: Any) -> None:
         if modules.get("scheduler") is not None:
@@ -226,6 +229,12 @@ class FewStepMixin(PipelineMixin):
             defaults |= dict.fromkeys(("height", "width"), training.get("resolution"))
         if type(self.scheduler).__name__ == "TCDScheduler":  # pipelines override its own with 0
             defaults["eta"] = training.get("eta", 0.3)
+        if "max_sequence_length" in training:
+            defaults["max_sequence_length"] = training["max_sequence_length"]
+        if "true_cfg_scale" in names:  # its guidance_scale only goes to an input, if there is one
+            defaults["true_cfg_scale"] = 1.0
+            if "guidance_range" in training and network_of(self).config.guidance_embeds:
+                defaults["guidance_scale"] = training["guidance_scale"]
         arguments |= {k: v for k, v in defaults.items() if arguments.get(k) is None}
         self._has_own_schedule = any(
             arguments.get(name) is not None for name in ("timesteps", "sigmas", "denoising_start")
@@ -235,7 +244,7 @@ class FewStepMixin(PipelineMixin):
             raise ValueError(f"num_inference_steps must be 1 to {most} for this student.")
         if "sigmas" in names and not self._has_own_schedule:
             arguments |= even_steps(self.scheduler, arguments["num_inference_steps"])
-        if "guidance_scale" in names:
+        if "guidance_scale" in names and "true_cfg_scale" not in names:
             true_scale = arguments.pop("true_cfg_scale", training.get("true_cfg_scale", 1.0))
             scale = self._guidance_to_use(arguments.get("guidance_scale"), true_scale)
             has_input = self._has_guidance_input()
@@ -244,7 +253,8 @@ class FewStepMixin(PipelineMixin):
             # Some stock pipelines know nothing of a guidance input, and would guide again.
             is_omitted = has_input and not hasattr(self, "get_guidance_scale_embedding")
             self._embedded_guidance = scale if is_omitted else None
-            arguments["guidance_scale"] = 1.0 if is_omitted else scale
+            off = getattr(getattr(self, "code_class", None) or self, "unguided_scale", 1.0)
+            arguments["guidance_scale"] = off if is_omitted else scale + (off - 1)
         return arguments
 
     def _has_guidance_input(self) -> bool:

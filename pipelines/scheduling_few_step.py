@@ -10,8 +10,8 @@ STUDENT_KEY = "_student"
 # The fewest noise levels that an image-to-image strength chooses from.
 STRENGTH_LEVELS = 50
 USUAL_TRAINING = {"steps": 4, "guidance_scale": 8.0}
-# A flow student takes fresh noise at each step, and the same times at every size.
-FLOW_STUDENT = {"stochastic_sampling": True, "use_dynamic_shifting": False}
+# For students of a teacher whose shift depends on the image's size.
+USUAL_SHIFT = 3.0
 
 
 class FewStepScheduler(LCMScheduler):
@@ -28,7 +28,9 @@ class FewStepScheduler(LCMScheduler):
             return scheduler
         config = {k: v for k, v in scheduler.config.items() if k != "_use_default_values"}
         if is_flow(scheduler):
-            return FlowMatchEulerDiscreteScheduler.from_config(config | FLOW_STUDENT)
+            return FlowMatchEulerDiscreteScheduler.from_config(
+                config | flow_student_options(config)
+            )
         if on_latents:
             config |= {"clip_sample": False, "thresholding": False}
         return cls.from_config(config)
@@ -41,6 +43,14 @@ def follows_path(scheduler: Any) -> bool:
 
 def is_flow(scheduler: Any) -> bool:
     return isinstance(scheduler, FlowMatchEulerDiscreteScheduler)
+
+
+def flow_student_options(config: Any) -> dict[str, Any]:
+    """What a flow student changes in its teacher's scheduler: fresh noise, and one set of times."""
+    options: dict[str, Any] = {"stochastic_sampling": True}
+    if config.get("use_dynamic_shifting"):
+        options |= {"use_dynamic_shifting": False, "shift": USUAL_SHIFT}
+    return options | ({"shift_terminal": None} if config.get("shift_terminal") else {})
 
 
 def even_steps(scheduler: Any, steps: int) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def test_push_then_load_by_id(hub, quick, teachers, tmp_path):
     assert (hub.private["me/lora"], hub.private["me/full"]) == (True, False)
     assert set(hub.files["me/lora"]) == {
         *("README.md", "student.json", "samples.png", "pytorch_lora_weights.safetensors"),
-        *("pipeline.py", "few_step.py", "scheduling_few_step.py"),
+        *("pipeline.py", "few_step.py", "scheduling_few_step.py", "comfyui_workflow.json"),
     }
     assert b"base_model: someone/base" in hub.files["me/lora"]["README.md"]
     assert b"load_lora_weights('me/lora')" in hub.files["me/lora"]["README.md"]

@@ -98,11 +98,11 @@ def test_each_visitor_sees_their_own_prompt_beside_the_teacher(site, visit, teac
     assert not is_same(*(shows(x, "Student", drawn(site.pipe, prompts[x])) for x in prompts))
     assert page.title() == "lcm_toolkit playground" and not page.locator("b").count()
 
-    page.get_by_label("Prompt").press("Enter")
     teacher = DiffusionPipeline.from_pretrained(teachers["sd"])
     teacher.scheduler = DPMSolverMultistepScheduler.from_config(
         teacher.scheduler.config, timestep_spacing="trailing"
     )
+    page.get_by_label("Prompt").press("Enter")
     guidance = json.loads((site.student / "student.json").read_text())["sampling"]["guidance_scale"]
     shows(page, "Teacher", drawn(teacher, HOSTILE, num_inference_steps=25, guidance_scale=guidance))
     for name in ("Student", "Teacher"):

@@ -1,8 +1,10 @@
 """What the playground shows: a student, its checkpoints and its teacher, for any visitor."""
 
 import tempfile
+import threading
 import time
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable
+from functools import cache, cached_property, lru_cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,18 @@ EXPORTED = "exported"
 TEACHER_STEPS = 25
 # Sides go up to this many times the student's own.
 MAX_ENLARGEMENT = 2
+_TURN = threading.Lock()
+
+
+def _in_turn[**P, R](method: Callable[P, R]) -> Callable[P, R]:
+    """Loading a model patches torch for every thread, so nothing else may run meanwhile."""
+
+    @wraps(method)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _TURN:
+            return method(*args, **kwargs)
+
+    return locked
 
 
 class Studio:
@@ -99,17 +113,20 @@ class Studio:
         }
         return pipeline.to(self.device), options
 
+    @_in_turn
     def student(
         self, prompt: str, seed: int, width: int, height: int, steps: int, checkpoint: str
     ) -> tuple[Image.Image, float]:
         call = self._call(prompt, seed, width, height) | {"num_inference_steps": steps}
         return _timed(self._chosen(checkpoint)[0], call)
 
+    @_in_turn
     def teacher(self, prompt: str, seed: int, width: int, height: int) -> tuple[Image.Image, float]:
         call = self._call(prompt, seed, width, height) | {"num_inference_steps": TEACHER_STEPS}
         pipeline, options = self._teacher()
         return _timed(pipeline, call | options)
 
+    @_in_turn
     def redraw(
         self,
         image: Image.Image,

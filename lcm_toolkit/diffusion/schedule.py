@@ -14,6 +14,7 @@ from diffusers import DPMSolverMultistepScheduler, LCMScheduler
 from torch import Tensor
 
 from lcm_toolkit.errors import ToolkitError
+from lcm_toolkit.pipelines.scheduling_few_step import flow_student_options
 from lcm_toolkit.pipelines.scheduling_flow_map import (
     Cosine,
     FlowMapScheduler,
@@ -178,17 +179,18 @@ def shifted_times(steps: int, shift: float) -> Tensor:
 
 
 def rectified_flow_schedule(scheduler: Any) -> NoiseSchedule:
-    """Of a FlowMatchEulerDiscreteScheduler, at its fixed shift.
+    """Of a FlowMatchEulerDiscreteScheduler, at the fixed shift that its students take.
 
     A teacher's pipeline may shift by the image's size instead, which its family knows.
     """
     config, length = scheduler.config, scheduler.config.num_train_timesteps
     if "shift" not in config:
         raise ToolkitError("A flow model needs a flow-matching scheduler.")
-    times = partial(shifted_times, shift=config.shift)
+    shift = flow_student_options(config).get("shift", config.shift)
+    times = partial(shifted_times, shift=shift)
     return NoiseSchedule(
         scheduler,
-        {"num_train_timesteps": length, "shift": config.shift},
+        {"num_train_timesteps": length, "shift": shift},
         Parameterization(Linear(1.0), {"path": "linear", "spread": 1.0, "time_scale": length}),
         times(length).flip(0),
         times,

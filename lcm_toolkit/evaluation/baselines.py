@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 
 from lcm_toolkit.data.encoding import chunks
-from lcm_toolkit.diffusion.guidance import Guidance
 from lcm_toolkit.diffusion.randomness import Stream
 from lcm_toolkit.evaluation.results import Role, Row
 from lcm_toolkit.families import Family
@@ -55,6 +54,8 @@ class Baseline:
     scheduler: Any
     # None leaves it to the pipeline.
     guidance: float | None
+    # Where a stock pipeline is run, its family, which knows how it takes its guidance.
+    stock: Family | None = None
 
     def generate(
         self, trial: Trial, numbers: range, as_reference: bool = False
@@ -63,9 +64,7 @@ class Baseline:
         if hasattr(self.pipeline, "tokenizer"):
             options = {"prompt": [trial.prompt(number) for number in numbers]}
             options |= {"height": trial.resolution, "width": trial.resolution}
-            options |= {} if self.guidance is None else {"guidance_scale": self.guidance}
-            if trial.negative_prompt and self.row.role in ("teacher", "solver"):
-                options["negative_prompt"] = [trial.negative_prompt] * len(numbers)
+            options |= self._text_options(trial.negative_prompt, len(numbers))
         elif getattr(self.pipeline, "classes", None):
             options = {"prompt": list(map(trial.prompt, numbers)), "guidance_scale": self.guidance}
         if self.row.role != "teacher":
@@ -75,6 +74,15 @@ class Baseline:
         options |= {"num_inference_steps": self.row.steps, "generator": generators}
         with seeded_steps(self.scheduler, generators):
             return self.pipeline(**options).images
+
+    def _text_options(self, negative_prompt: str, count: int) -> dict[str, Any]:
+        family, scale = self.stock, self.guidance
+        if family is None or scale is None:
+            return {} if scale is None else {"guidance_scale": scale}
+        length = {"max_sequence_length": family.text_length} if family.text_length else {}
+        if self.row.role == "undistilled":
+            return length | family.unguided(scale)
+        return length | family.guided_call(scale, negative_prompt and [negative_prompt] * count)
 
     def show_and_time(self, trial: Trial, count: int) -> None:
         """Generate the first images one at a time. The median leaves out the warm-up."""
@@ -114,7 +122,7 @@ def student_baselines(
         pipeline.fuse_lora()
         pipeline.unload_lora_weights()
     family, counts = student.family, list(STEPS)
-    scale = guidance if family.has_guidance_input else 1.0
+    scale = guidance if family.has_guidance_input else None
     if family.needs_flow_map_scheduler:
         scale, counts = None, sorted({*STEPS, family.source.training["steps"]})
     return [Baseline(Row(name, role, n, n), pipeline, pipeline.scheduler, scale) for n in counts]
@@ -126,12 +134,16 @@ def teacher_baselines(
     """The teacher at full steps first, then its two ways to match the student's cost."""
     pipeline = build_pipeline(teacher.pipeline_class(), teacher.source, _dtype(teacher, device))
     pipeline, solver = _for_measuring(pipeline.to(device)), teacher.schedule.scheduler
-    each = Guidance("classifier-free", guidance, guidance).calls
+    each = teacher.guidance(guidance, guidance).calls
     entries = [(Row("Teacher", "teacher", steps, steps * each), solver, guidance)]
     undistilled = solver if teacher.needs_flow_map_scheduler else student_scheduler
-    entries += [(Row("Undistilled", "undistilled", n, n), undistilled, 1.0) for n in STEPS]
+    scale = guidance if teacher.reads_guidance else 1.0
+    entries += [(Row("Undistilled", "undistilled", n, n), undistilled, scale) for n in STEPS]
     name = SOLVER_NAMES[teacher.schedule.sampler]
     for calls in () if undistilled is solver else (*STEPS, 2 * STEPS[-1]):
         if calls >= each:  # one call is one unguided step: the undistilled row
-            entries.append((Row(name, "solver", calls // each, calls), solver, guidance))
-    return [Baseline(row, pipeline, scheduler, scale) for row, scheduler, scale in entries]
+            own = solver
+            if calls == each and solver.config.get("shift_terminal"):  # one step cannot stretch
+                own = solver.from_config(solver.config, shift_terminal=None)
+            entries.append((Row(name, "solver", calls // each, calls), own, guidance))
+    return [Baseline(row, pipeline, sampler, scale, teacher) for row, sampler, scale in entries]

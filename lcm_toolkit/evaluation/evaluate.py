@@ -173,15 +173,18 @@ class Evaluation:
         family, noise_floor = self.student.family, {} if real else rows[0].scores
         if real and teachers:
             noise_floor = {k: x.value for k, x in self._score(teachers[0][1], reference).items()}
+        stock_call = (
+            {"guidance_scale": self.guidance}
+            if family.has_guidance_input
+            else family.unguided(self.guidance)
+        )
         return Comparison(
             rows,
             prompts=[self.trial.prompt(i) for i in range(len(rows[0].images))],
             samples=self.trial.samples,
             reference="real images" if real else "other samples of the teacher",
             timing=f"one image from prompt to image, on {device_name(self.device)}",
-            guidance_scale=(self.guidance if family.has_guidance_input else 1.0)
-            if family.reads_text
-            else None,
+            guidance_scale=stock_call.get("guidance_scale") if family.reads_text else None,
             noise_floor=noise_floor,
             missing=self.missing,
             student_id=_student_id(self.settings.model, self.settings.output),

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from difflib import SequenceMatcher
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -15,13 +16,14 @@ from lcm_toolkit.export.student import Student
 from lcm_toolkit.export.workflow import WORKFLOW_FILE
 from lcm_toolkit.inference.manifest import card_metadata
 from lcm_toolkit.loaders.source import LORA_FILE
-from lcm_toolkit.pipelines.scheduling_few_step import even_steps
+from lcm_toolkit.pipelines.scheduling_few_step import even_steps, flow_student_options
 
 CARD_FILE = "README.md"
 # Stands for the model in the card's code, until an upload gives it a name.
 PROMPT = '"a lighthouse at dawn"'
 OWN_NAME = "path/to/this/model"
 SHOWN_SETTINGS = {
+    *("quantize", "max_sequence_length"),
     *("batch_size", "learning_rate", "learning_rate_decay", "resolution", "guidance"),
     *("lora_rank", "lora_alpha", "skip_steps", "ema_decay", "loss", "seed", "mixed_precision"),
     *("timesteps", "critic_learning_rate", "critic_steps", "adversarial_weight", "weighting"),
@@ -37,6 +39,10 @@ SHOWN_SETTINGS = {
         "jump_share",
     ),
 }
+
+
+def _keywords(values: dict[str, Any]) -> list[str]:
+    return [f"{name}={value}" for name, value in values.items()]
 
 
 def card_text(student: Student, as_lora: bool, comparison: Comparison | None) -> str:
@@ -71,6 +77,13 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
     call = {"num_inference_steps": steps} | even_steps(
         student.method.spec.schedule.scheduler, steps
     )
+    call |= settings.model_dump(include={"max_sequence_length"}, exclude_none=True)
+    scale = student.sampling()["guidance_scale"]
+    call |= (
+        {"guidance_scale": scale}
+        if student.has_guidance_input and not as_lora
+        else family.unguided(scale)
+    )
     return templates.get_template(family.card_template).render(
         header=header.to_yaml(),
         student=student,
@@ -85,7 +98,13 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         prompt=repr(family.classes[0]).replace("`", r"\x60")
         if family.classes
         else PROMPT * family.reads_text,
-        call=", ".join([f"prompt={PROMPT}", *(f"{name}={value}" for name, value in call.items())]),
+        call=", ".join([f"prompt={PROMPT}", *_keywords(call)]),
+        scheduler_options=", ".join(
+            _keywords(flow_student_options(family.schedule.scheduler.config))
+        ),
+        again="Keep the guidance as above."
+        if family.usual_text_length
+        else "A `guidance_scale` above 1 guides a second time.",
         single_file=is_file,
         workflow_file=WORKFLOW_FILE,
         skipped_layers=getattr(source, "skipped_layers", 0),

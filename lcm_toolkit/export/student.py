@@ -68,6 +68,8 @@ class Student:
         }
         if spec.schedule.scheduler.config.get("original_inference_steps") == SAMPLING_STEPS:
             sampling["original_inference_steps"] = SAMPLING_STEPS
+        if length := self.settings.max_sequence_length:
+            sampling["max_sequence_length"] = length
         if self.family.needs_flow_map_scheduler:
             sampling |= {
                 "sampling_guidance": guidance.scale if guidance.calls > 1 else 1.0,

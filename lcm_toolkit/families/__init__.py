@@ -2,13 +2,16 @@
 
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families.base import Condition, Family
+from lcm_toolkit.families.flux import Flux
 from lcm_toolkit.families.flux2 import Flux2Klein
 from lcm_toolkit.families.pixel import Pixel
+from lcm_toolkit.families.qwen_image import QwenImage
 from lcm_toolkit.families.scratch_unet import ScratchUNet
 from lcm_toolkit.families.sd import StableDiffusion
 from lcm_toolkit.families.sd3 import StableDiffusion3
 from lcm_toolkit.families.sdxl import StableDiffusionXL
 from lcm_toolkit.families.sit import ScratchSiT
+from lcm_toolkit.families.z_image import ZImage
 from lcm_toolkit.loaders.source import ModelSource
 
 __all__ = ["FAMILIES", "Condition", "Family", "family_class_of", "family_of", "register"]
@@ -16,7 +19,7 @@ __all__ = ["FAMILIES", "Condition", "Family", "family_class_of", "family_of", "r
 # The first that recognises a model is its family.
 FAMILIES: list[type[Family]] = [
     *(ScratchSiT, ScratchUNet, Pixel, StableDiffusionXL, StableDiffusion),
-    *(StableDiffusion3, Flux2Klein),
+    *(StableDiffusion3, Flux2Klein, ZImage, Flux, QwenImage),
 ]
 
 
@@ -31,8 +34,8 @@ def family_class_of(source: ModelSource) -> type[Family]:
         return found
     raise ToolkitError(
         f"{source.name} is a {source.index.get('_class_name')}; the supported models are SD1.x, "
-        "SD2.x, SDXL base, SD3, SD3.5, FLUX.2 klein, unconditional pixel U-Nets, and those trained "
-        "here from scratch."
+        "SD2.x, SDXL base, SD3, SD3.5, FLUX.1-dev, FLUX.2 klein, Z-Image, Qwen-Image, "
+        "unconditional pixel U-Nets, and those trained here from scratch."
     )
 
 

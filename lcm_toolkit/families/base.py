@@ -13,11 +13,13 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from lcm_toolkit.diffusion.schedule import NoiseSchedule, rectified_flow_schedule
+from lcm_toolkit.diffusion.guidance import Guidance
+from lcm_toolkit.diffusion.schedule import Estimate, NoiseSchedule, rectified_flow_schedule
 from lcm_toolkit.errors import ToolkitError
 from lcm_toolkit.families.pipeline_classes import build_pipeline, few_step_class
 from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.pipelines.scheduling_few_step import STUDENT_KEY
+from lcm_toolkit.pipelines.scheduling_flow_map import per_sample
 from lcm_toolkit.runtime.rewriter import Rewriter
 
 # Named tensors, (batch, ...) unless they are one sample's. Only the family knows what they mean.
@@ -30,6 +32,11 @@ TIME_IDS = "framing"
 BLOCK_ACTIVATIONS = 24
 # For a teacher's own images. A first-order solver needs more steps than DPM-Solver++ does.
 EULER_STEPS = 20
+# The projections of an attention over image and text together.
+JOINT_ATTENTION = (
+    *("to_q", "to_k", "to_v", "to_out.0"),
+    *("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"),
+)
 
 
 class LoraFactors(NamedTuple):
@@ -58,6 +65,14 @@ class Family(ABC):
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
     # Whether its stock pipeline can be guided away from a text.
     takes_negative_prompts: ClassVar[bool] = True
+    # Whether its network must be told the guidance scale at every call, as `guidance`.
+    reads_guidance: ClassVar[bool] = False
+    # Its pipeline's default `max_sequence_length`; 0 if it has no such argument.
+    usual_text_length: ClassVar[int] = 0
+    # Whether a batch's shapes are the same for all prompts, as a CUDA graph needs.
+    has_fixed_shapes: ClassVar[bool] = True
+    # Whether its VAE takes videos, (batch, channels, frames, height, width).
+    vae_takes_frames: ClassVar[bool] = False
     # The side of the patches of the VAE's latents that are folded into channels.
     latent_patch: ClassVar[int] = 1
     # What its pipelines run in on a GPU. Most transformers overflow fp16.
@@ -93,7 +108,7 @@ class Family(ABC):
         """Call the network, with any packing done and undone. The output is shaped like `x`.
 
         `timesteps` and the output are as the pipeline's scheduler gives and takes them. `extra`
-        may hold a `timestep_cond`, if the family takes one.
+        may hold a `timestep_cond` or a `guidance`, if the family takes one.
         """
 
     @property
@@ -152,6 +167,28 @@ class Family(ABC):
     def is_few_step(self) -> bool:
         return STUDENT_KEY in self.schedule.scheduler.config
 
+    # Guidance. A scale is always that of the teacher's own pipeline.
+
+    def guidance(self, low: float, high: float) -> Guidance:
+        """How the teacher applies this range."""
+        return Guidance("classifier-free", low, high)
+
+    def guided(
+        self, without: Estimate, given: Estimate, scale: Tensor, x: Tensor, t: Tensor
+    ) -> Estimate:
+        """Classifier-free guidance, from the estimates without and with the prompt."""
+        weight = per_sample(scale, x)
+        return Estimate(*(a.lerp(b, weight) for a, b in zip(without, given, strict=True)))
+
+    def guided_call(self, scale: float, negative_prompt: Any) -> dict[str, Any]:
+        """The stock pipeline's arguments for the guided teacher."""
+        negative = {"negative_prompt": negative_prompt} if negative_prompt else {}
+        return {"guidance_scale": scale} | negative
+
+    def unguided(self, trained_scale: float) -> dict[str, Any]:
+        """Its arguments for one network call a step, as a student's LoRA needs."""
+        return {"guidance_scale": 1.0}
+
     # Images.
 
     @property
@@ -162,6 +199,11 @@ class Family(ABC):
     def downscale(self) -> int:
         """Pixels per latent position, along one side."""
         return self.source.downscale() * self.latent_patch
+
+    @property
+    def vae_width(self) -> int:
+        """The channels of its outermost layers."""
+        return self.source.config("vae")["block_out_channels"][0]
 
     @property
     def latent_shift(self) -> float:
@@ -175,7 +217,7 @@ class Family(ABC):
             torch.tensor(config.latents_mean or [0.0]),
             torch.tensor(config.latents_std or [1.0]),
         )
-        return mean + self.latent_shift, config.scaling_factor / std
+        return mean + self.latent_shift, config.get("scaling_factor", 1.0) / std
 
     @property
     def latent_channels(self) -> int:
@@ -189,9 +231,14 @@ class Family(ABC):
         size = self.config.sample_size
         return self.downscale * (size if isinstance(size, int) else min(size or [0]))
 
+    @cached_property
+    def patch_size(self) -> int:
+        """Latent positions per token, along one side."""
+        return self.config.patch_size
+
     @property
     def resolution_multiple(self) -> int:
-        return self.downscale * self.config.patch_size
+        return self.downscale * self.patch_size
 
     @property
     def bucket_step(self) -> int:
@@ -220,7 +267,12 @@ class Family(ABC):
 
     def prompt_digest(self) -> str:
         """Changes when a prompt's condition would."""
-        return self.source.fingerprint(*self.text_components)
+        length = f"+{self.text_length}" if self.text_length else ""
+        return self.source.fingerprint(*self.text_components) + length
+
+    @property
+    def text_length(self) -> int:
+        return self.source.max_sequence_length or self.usual_text_length
 
     @classmethod
     def skipped_text_layers(cls, source: ModelSource, clip_skip: int) -> int:
@@ -264,11 +316,13 @@ class Family(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.source.load("tokenizer")
+        """The one that reads furthest."""
+        return self.source.load(self.text_components[-1])
 
     def count_truncated(self, prompts: Sequence[str]) -> int:
         tokens = self.tokenizer(list(prompts), verbose=False).input_ids
-        return sum(len(ids) > self.tokenizer.model_max_length for ids in tokens)
+        limit = self.text_length or self.tokenizer.model_max_length
+        return sum(len(ids) > limit for ids in tokens)
 
     def text_summary(self, condition: Condition) -> Tensor:
         """Each prompt as one vector: (batch, width)."""
@@ -285,7 +339,7 @@ class Family(ABC):
     def feature_tap(self, network: Any) -> nn.Module | None:
         """The module whose output a discriminator reads."""
         blocks = self.blocks(network)
-        return blocks[len(blocks) // 2]
+        return blocks[(len(blocks) - 1) // 2]
 
     @property
     def feature_width(self) -> int:
@@ -293,17 +347,23 @@ class Family(ABC):
 
     def feature_map(self, output: Any, x: Tensor) -> Tensor:
         """The tap's output as (batch, feature_width, rows, columns). Image tokens come last."""
-        rows, columns = (side // self.config.patch_size for side in x.shape[2:])
-        return output[:, -rows * columns :].mT.unflatten(2, (rows, columns))
+        rows, columns = (side // self.patch_size for side in x.shape[2:])
+        tokens = output[-1] if isinstance(output, tuple) else output
+        return tokens[:, -rows * columns :].mT.unflatten(2, (rows, columns))
 
     def tokens(self, resolution: int) -> int:
         """How many pass through each block, for estimates."""
-        return (resolution // self.resolution_multiple) ** 2
+        return (resolution // self.resolution_multiple) ** 2 + self.text_length
 
     def saved_activations(self, resolution: int) -> int:
         """Roughly how many numbers one sample's forward pass keeps for the backward pass."""
         tokens = self.tokens(resolution)
         return BLOCK_ACTIVATIONS * self.feature_width * len(self.blocks(self.skeleton)) * tokens
+
+    @property
+    def checkpointed_fraction(self) -> float:
+        """What gradient checkpointing leaves: each block's input, and one block with gradients."""
+        return min(1, 1 / BLOCK_ACTIVATIONS + 2 / len(self.blocks(self.skeleton)))
 
     def forward_flops(self, resolution: int) -> float:
         """Roughly those of one sample's forward pass."""
@@ -312,7 +372,8 @@ class Family(ABC):
 
     def condition_size(self) -> int:
         """The most numbers in one prompt's condition, for estimating the cache; 0 if unknown."""
-        return 0
+        widths = (self.config.get(name) for name in ("joint_attention_dim", "cap_feat_dim"))
+        return self.text_length * next(filter(None, widths), 0)
 
     # Pipelines and files.
 
@@ -354,6 +415,11 @@ class Family(ABC):
 
 def rows_of(batch: Condition) -> list[Condition]:
     return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+
+def unpadded(texts: Sequence[Tensor]) -> list[Condition]:
+    """Texts of different lengths, each with the mask that tells it from `collate`'s padding."""
+    return [{"text": x, "mask": x.new_ones(len(x), dtype=torch.bool)} for x in texts]
 
 
 @contextmanager

@@ -5,12 +5,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lcm_toolkit.families.base import Condition, Family, rows_of
+from lcm_toolkit.families.base import JOINT_ATTENTION, Condition, Family, rows_of
 from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.pipelines.pipeline_sd3 import FewStepPipeline
 
-# CLIP's tokens and T5's, as its pipeline pads them.
-TEXT_TOKENS = 77 + 256
+CLIP_TOKENS = 77
 
 
 class StableDiffusion3(Family):
@@ -18,10 +17,8 @@ class StableDiffusion3(Family):
     pipeline_name = "StableDiffusion3Pipeline"
     text_encoders = ("text_encoder", "text_encoder_2", "text_encoder_3")
     guidance_scale = 7.0
-    lora_targets: ClassVar[tuple[str, ...]] = (
-        *Family.lora_targets,
-        *("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "net.0.proj", "net.2"),
-    )
+    lora_targets: ClassVar[tuple[str, ...]] = (*JOINT_ATTENTION, "net.0.proj", "net.2")
+    usual_text_length = 256
     custom_pipeline = FewStepPipeline
 
     @classmethod
@@ -34,7 +31,12 @@ class StableDiffusion3(Family):
         # Without T5, the pipeline asks the network how wide its zeros must be.
         vars(pipeline)["transformer"] = self.skeleton
         text, _, pooled, _ = pipeline.encode_prompt(
-            prompts, None, None, device, do_classifier_free_guidance=False
+            prompts,
+            None,
+            None,
+            device,
+            do_classifier_free_guidance=False,
+            max_sequence_length=self.text_length,
         )
         return rows_of({"text": text, "pooled": pooled})
 
@@ -51,14 +53,8 @@ class StableDiffusion3(Family):
     def text_summary(self, condition: Condition) -> Tensor:
         return condition["pooled"]
 
-    def feature_tap(self, network: Any) -> Any:
-        return network.transformer_blocks[(len(network.transformer_blocks) - 1) // 2]
-
-    def feature_map(self, output: Any, x: Tensor) -> Tensor:
-        return super().feature_map(output[1], x)  # the text's tokens come first
-
     def tokens(self, resolution: int) -> int:
-        return super().tokens(resolution) + TEXT_TOKENS
+        return super().tokens(resolution) + CLIP_TOKENS
 
     def condition_size(self) -> int:
-        return TEXT_TOKENS * self.config.joint_attention_dim
+        return (CLIP_TOKENS + self.text_length) * self.config.joint_attention_dim

@@ -42,7 +42,7 @@ class UNetFamily(Family):
     )
     base_keys = ("_class_name", "cross_attention_dim", "addition_embed_type")
     rewriter = Fuser
-    gpu_dtype = torch.float16
+    gpu_dtype, checkpointed_fraction = torch.float16, 0.25
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)

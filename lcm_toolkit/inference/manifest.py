@@ -17,7 +17,7 @@ MANIFEST_FILE = "student.json"
 # A single file repeats the manifest in its header, since it often travels alone.
 HEADER_FIELD = "lcm_toolkit"
 # The teacher's settings that a manifest holds as they are. Its locations are `sources`.
-TEACHER_FIELDS = {"style_weight", "negative_prompt", "clip_skip"}
+TEACHER_FIELDS = {"style_weight", "negative_prompt", "clip_skip", "max_sequence_length"}
 # What a missing source is called, and the keyword of `load` that gives it.
 SOURCES = {
     "teacher": ("base model", "base"),

@@ -56,6 +56,9 @@ class Variants:
 class ModelSource:
     """Configs are fetched at once, and each component's weights on first use."""
 
+    # The most tokens of a prompt, where that is not its pipeline's default.
+    max_sequence_length: int | None = None
+
     def __init__(self, name: str | Path, variants: Variants | None = None) -> None:
         self.name, self.variants = str(name), variants or Variants()
         self.repo_id: str | None = None

@@ -89,7 +89,7 @@ class Add(Adversarial):
         },
         lora={"learning_rate": BySize(3e-4, 2e-4, 5e-5)},
         full={"learning_rate": BySize(1e-4, 2e-5, 1e-6)},
-        textless={"weighting": "exponential"},
+        one_branch={"weighting": "exponential"},
     )
     head: nn.Module
 
@@ -99,6 +99,8 @@ class Add(Adversarial):
             raise ToolkitError(
                 "--clip-model and --weighting nfsd need a teacher that takes prompts."
             )
+        if family.reads_guidance and settings.weighting == "nfsd":
+            raise ToolkitError("--weighting nfsd needs a teacher with classifier-free guidance.")
         self.extra_text_model = settings.clip_model
 
     @property

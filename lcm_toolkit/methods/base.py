@@ -81,8 +81,8 @@ class Method(ABC):
         self.check_settings(settings)
         self._check_family()
         low, high = settings.guidance[0], settings.guidance[-1]
-        # The guidance to distil.
-        self.guidance = Guidance("classifier-free", low, high)
+        # The guidance to distil, as the teacher applies it.
+        self.guidance = family.guidance(low, high)
 
     @classmethod
     def check_settings(cls, settings: Any) -> None:
@@ -105,6 +105,7 @@ class Method(ABC):
             rank = start.rank_for(given.get("lora_rank"), usual_rank)
         kinds = ["distilled", "lora" if rank else "full"] if settings.teacher else ["scratch"]
         kinds += ["textless"] * (not family.reads_text) + ["latent"] * bool(family.image_components)
+        kinds += ["one_branch"] * (family.reads_guidance or not family.reads_text)
         values = cls.defaults.values(size, kinds) | family.defaults
         values |= {"resolution": family.native_resolution or None}
         values |= {"lora_rank": rank, "lora_alpha": rank or None}
@@ -135,7 +136,7 @@ class Method(ABC):
         if settings.negative_prompt and max(settings.guidance) == 1:
             raise ToolkitError("--negative-prompt has no effect unless --guidance is above 1.")
         if settings.negative_prompt and not family.takes_negative_prompts:
-            raise ToolkitError(f"The pipeline of {name} takes no --negative-prompt.")
+            raise ToolkitError(f"{name} takes no --negative-prompt.")
         if len(set(settings.guidance)) > 1 and not family.takes_timestep_cond:
             raise ToolkitError(f"{name} can be given no guidance input; give --guidance one value.")
         if settings.lora_rank and len(set(settings.guidance)) > 1:
@@ -149,14 +150,24 @@ class Method(ABC):
             raise ToolkitError(
                 "--optimizer muon needs a LoRA: use the method lcm-lora or --lora-rank."
             )
+        if settings.quantize not in (None, "no") and not self.can_quantise:
+            raise ToolkitError("--quantize is for a LoRA of a transformer; leave it out.")
         if settings.lora_alpha and not settings.lora_rank:
             raise ToolkitError("--lora-alpha needs a LoRA: use the method lcm-lora or --lora-rank.")
 
     # Before any weights are loaded.
 
+    @property
+    def can_quantise(self) -> bool:
+        return bool(self.settings.lora_rank) and self.family.component == "transformer"
+
     @cached_property
     def spec(self) -> NetworkSpec:
-        settings, family, ends = self.settings, self.family, (self.guidance.low, self.guidance.high)
+        settings, family, ends = (
+            self.settings,
+            self.family,
+            (self.settings.guidance[0], self.settings.guidance[-1]),
+        )
         schedule = self.student_schedule()
         # Even at one fixed guidance: the input's presence stops stock pipelines guiding again.
         is_whole = not (settings.lora_rank or schedule.reads_end)
@@ -172,6 +183,7 @@ class Method(ABC):
             settings.attention,
             settings.fsdp,
             smooth_guidance=settings.guidance_boost > 1,
+            quantize=None if settings.quantize == "no" else settings.quantize,
         )
 
     def student_schedule(self, quartered: bool = False) -> NoiseSchedule:

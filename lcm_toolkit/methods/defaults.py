@@ -24,12 +24,15 @@ class Defaults:
     def updated(self, **layers: dict[str, Any]) -> Defaults:
         """The kinds are `always`, `distilled`, and one of `lora`, `full` and `scratch`.
 
-        `textless` and `latent` are facts of the model, and so override all those.
+        `textless`, `latent` and `one_branch` (it has no classifier-free guidance) are facts of the
+        model, and so override all those.
         """
         return Defaults((*self.layers, *layers.items()))
 
     def values(self, size: str, kinds: Collection[str]) -> dict[str, Any]:
-        layers = sorted(self.layers, key=lambda layer: layer[0] in ("textless", "latent"))
+        layers = sorted(
+            self.layers, key=lambda layer: layer[0] in ("textless", "latent", "one_branch")
+        )
         rows = {**rows for kind, rows in layers if kind == "always" or kind in kinds}
         return {k: getattr(x, size) if isinstance(x, BySize) else x for k, x in rows.items()}
 

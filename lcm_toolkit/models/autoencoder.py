@@ -1,11 +1,12 @@
 """Between pixels in [-1, 1] and the space that a family's network works in."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms.functional import rgb_to_grayscale
 
@@ -26,7 +27,7 @@ def tracked_decoder_bytes(family: Family, resolution: int, dtype: torch.dtype) -
     """The activations of the one part of a batch that is decoded with gradients at a time."""
     if not family.image_components:
         return 0
-    width = family.source.config("vae")["block_out_channels"][0]
+    width = family.vae_width
     return DECODER_NUMBERS * width * max(TRACKED_PIXELS, resolution**2) * vae_dtype(dtype).itemsize
 
 
@@ -42,11 +43,15 @@ class Autoencoder:
     ) -> None:
         self.device, self.downscale, self.dtype = device, family.downscale, vae_dtype(dtype)
         self.channels, self.patch = family.latent_channels, family.latent_patch
-        self.vae = None
+        self.vae: Any = None
+        # The index that adds a video VAE's axis of frames, and the one that removes it.
+        self._frame, self._still = (
+            np.s_[:, :, x] if family.vae_takes_frames else ... for x in (None, 0)
+        )
         if family.image_components:
             vae = family.source.load("vae", self.dtype)
             if without:
-                setattr(vae, without, None)
+                setattr(vae, without, nn.Identity())
             rewriter = family.rewriter(self.dtype, fuse=family.rewriter.can_fuse(device))
             self.vae = rewriter.rewrite(vae.to(device))
             statistics = family.latent_statistics(vae)
@@ -61,7 +66,9 @@ class Autoencoder:
                 pixels = rgb_to_grayscale(pixels)
             return pixels, torch.zeros_like(pixels[:, :1, :1, :1])
         parts = _split(pixels.to(self.dtype), 1, PIXELS_PER_CALL)
-        moments = torch.cat([self.vae.encode(part).latent_dist.parameters for part in parts])
+        moments = torch.cat(
+            [self.vae.encode(part[self._frame]).latent_dist.parameters for part in parts]
+        )[self._still]
         posterior = DiagonalGaussianDistribution(moments.float())
         mean, std = (
             functional.pixel_unshuffle(x, self.patch) for x in (posterior.mean, posterior.std)
@@ -79,10 +86,10 @@ class Autoencoder:
         decode = (
             partial(recomputed, self.vae.decode) if tracked and len(parts) > 1 else self.vae.decode
         )
-        return torch.cat([decode(part).sample for part in parts]).float()
+        return torch.cat([decode(part[self._frame]).sample for part in parts])[self._still].float()
 
     def checkpoint_gradients(self) -> None:
-        if self.vae:
+        if self.vae and self.vae._supports_gradient_checkpointing:
             self.vae.enable_gradient_checkpointing(recomputed)
 
 

@@ -13,7 +13,7 @@ from lcm_toolkit.diffusion.samplers import sample
 from lcm_toolkit.diffusion.schedule import Estimate, GridPoint, NoiseSchedule
 from lcm_toolkit.families import Condition, Family
 from lcm_toolkit.models.dropout import Dropout
-from lcm_toolkit.pipelines.scheduling_flow_map import jump_features, per_sample
+from lcm_toolkit.pipelines.scheduling_flow_map import jump_features
 from lcm_toolkit.runtime.graphs import recomputed
 from lcm_toolkit.runtime.precision import autocast
 
@@ -61,6 +61,8 @@ class Denoiser:
             extra["timestep_cond"] = jump_features(self.schedule.path, t, end)
         elif scale is not None and self.guidance_mask is not None:
             extra["timestep_cond"] = guidance_features(scale) * self.guidance_mask
+        elif self.family.reads_guidance:
+            extra["guidance"] = x.new_full((len(x),), self.guidance.scale)
         if self.dropout:
             self.dropout.keys = dropout_keys
         inputs, timesteps = parameterization.input(x, t), parameterization.timestep(t).to(x.dtype)
@@ -79,8 +81,7 @@ class Denoiser:
         if self.guidance.kind == "embedded":
             return self(x, t, *inputs, scale=scale, **options)
         without, given = self.branches((self.unconditional, {}), x, t, *inputs, **options)
-        weight = per_sample(scale, x)
-        return Estimate(*(a.lerp(b, weight) for a, b in zip(without, given, strict=True)))
+        return self.family.guided(without, given, scale, x, t)
 
     def branches(
         self,

@@ -18,6 +18,7 @@ from lcm_toolkit.models.dropout import Dropout
 from lcm_toolkit.models.earlier_student import EarlierStudent
 from lcm_toolkit.models.lora import with_adapters
 from lcm_toolkit.runtime.attention import kernel_for, set_attention
+from lcm_toolkit.runtime.quantisation import quantise
 from lcm_toolkit.runtime.sharding import own_slice, shard
 
 type Weights = dict[str, nn.Parameter]
@@ -44,6 +45,8 @@ class NetworkSpec:
     sharded: bool
     # Whether a guidance input learns from its smooth features only.
     smooth_guidance: bool
+    # The 8-bit format of the frozen weights, if any.
+    quantize: str | None
     # Whether a second denoiser learns beside the student.
     has_critic: bool = False
     # Whether the student is differentiated in forward mode.
@@ -102,6 +105,8 @@ def build_networks(
     frozen = None
     if spec.teacher_guidance:
         frozen = family.source.load(family.component, dtype)
+        if spec.quantize:  # before it moves, since the device may not hold it whole
+            quantise(family.blocks(frozen), spec.quantize)
         family.rewriter.place(frozen, device, constant=True)
     roles = _learners(family, spec, frozen, start)
     roles |= {role: copy.deepcopy(roles["student"]).requires_grad_(False) for role in spec.averages}

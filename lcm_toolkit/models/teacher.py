@@ -50,6 +50,11 @@ class Teacher(ModelSource):
             self._vae = SingleFile(vae_file)
         elif settings.vae:
             self._vae = LoneModel(settings.vae, "vae", "AutoencoderKL", self.variants)
+        self.max_sequence_length = settings.max_sequence_length
+        if self.max_sequence_length and not family_class_of(self).usual_text_length:
+            raise ToolkitError(
+                f"{self.name} reads a fixed length; leave out --max-sequence-length."
+            )
         # The last layers of the text encoder that --clip-skip leaves out.
         self.skipped_layers = 0
         if settings.clip_skip:

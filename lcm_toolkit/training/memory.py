@@ -8,11 +8,11 @@ import torch
 from lcm_toolkit.console import gibibytes
 from lcm_toolkit.families import Family
 from lcm_toolkit.methods.base import Method
+from lcm_toolkit.runtime.quantisation import quantised_layers
 from lcm_toolkit.settings import TrainSettings
 
 # Left for the framework's own buffers, workspaces and fragmentation.
 USABLE_MEMORY = 0.85
-CHECKPOINTED_FRACTION = 0.25
 WIDENED = 1.5
 # Per trained number. Beside Muon, a critic still has AdamW's.
 MOMENT_BYTES = {"adamw": 8, "adamw-8bit": 2, "muon": 6}
@@ -30,6 +30,7 @@ class MemoryEstimate:
 
     weights: int  # with gradients, optimiser state and the target's average
     activations: int  # per sample, without gradient checkpointing
+    checkpointed_fraction: float  # of those, with it
     preparation: int  # while the text encoders are on the device too
     checkpoint: int
     export: int
@@ -45,6 +46,10 @@ class MemoryEstimate:
         # Under CUDA's autocast, torch's own norms keep fp32 values.
         widens = device and device.type == "cuda" and half and not family.rewriter.can_fuse(device)
         frozen = family.skeleton.num_parameters()
+        frozen_bytes = frozen * dtype.itemsize
+        if method.spec.quantize:
+            layers = quantised_layers(family.blocks(family.skeleton))
+            frozen_bytes -= (dtype.itemsize - 1) * sum(x.weight.numel() for x in layers)
         trained = _lora_parameters(family, settings.lora_rank) if settings.lora_rank else frozen
         export = 4 * (trained if family.loads_lora_files else frozen)
         activations = int(
@@ -62,16 +67,17 @@ class MemoryEstimate:
         text = sum(family.source.skeleton(name).num_parameters() for name in encoders)
         # Autocast keeps half-precision copies of trainable weights.
         return cls(
-            weights=frozen * dtype.itemsize + held + trained * 2 * half + extras.fixed_bytes,
+            weights=frozen_bytes + held + trained * 2 * half + extras.fixed_bytes,
             activations=activations * dtype.itemsize,
-            preparation=(frozen + text) * dtype.itemsize + 4 * trained,
+            checkpointed_fraction=family.checkpointed_fraction,
+            preparation=frozen_bytes + text * dtype.itemsize + 4 * trained,
             checkpoint=stored,
             export=export,
             cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
         )
 
     def peak(self, layout: Layout) -> int:
-        fraction = CHECKPOINTED_FRACTION if layout.gradient_checkpointing else 1
+        fraction = self.checkpointed_fraction if layout.gradient_checkpointing else 1
         step = int(self.weights + self.activations * fraction * layout.device_batch_size)
         return max(step, self.preparation)
 
@@ -90,13 +96,13 @@ class MemoryEstimate:
         if checkpointing is None:
             checkpointing = room < self.activations * (settings.device_batch_size or unit)
         own = group * math.ceil(settings.batch_size / group / processes)
-        fitting = room // (self.activations * (CHECKPOINTED_FRACTION if checkpointing else 1))
+        fitting = room // (self.activations * (self.checkpointed_fraction if checkpointing else 1))
         even = unit * math.ceil(own / unit / math.ceil(own / unit / max(1, fitting // unit)))
         return Layout(min(settings.device_batch_size or even, own), checkpointing)
 
     def misfit(self, settings: TrainSettings, memory: int) -> str | None:
         """Why not even one sample fits, if so."""
-        if self.weights + self.activations * CHECKPOINTED_FRACTION <= memory:
+        if self.weights + self.activations * self.checkpointed_fraction <= memory:
             return (
                 f"The teacher and its text encoders need {gibibytes(self.preparation)} together, "
                 f"which does not fit the device's {gibibytes(memory)}."

@@ -69,12 +69,17 @@ class Plan:
         self.method, self.dtype = method_class(settings, family), DTYPES[precision]
         family.source.variants.half = precision != "no" and settings.lora_rank > 0
 
-        self._check_processes()
         device = None if card else self.device
         self.estimate = MemoryEstimate.of(self.method, device, self.dtype, self.processes)
         forbid_spilling(self.device)
         sharing = self.processes if self.device.type == "cpu" else 1
         self.memory = int(card * 2**30) if card else device_memory(self.device) // sharing
+        may_quantise = self.method.can_quantise and settings.quantize is None
+        if may_quantise and self.estimate.misfit(settings, self.memory):
+            self.settings = settings = settings.model_copy(update={"quantize": "int8"})
+            self.method = method_class(settings, family)
+            self.estimate = MemoryEstimate.of(self.method, device, self.dtype, self.processes)
+        self._check_processes()
         self.layout = self.estimate.layout(self.method, self.memory, self.processes)
         self.cache = Cache(settings.cache_dir)
 
@@ -123,6 +128,8 @@ class Plan:
             raise ToolkitError(f"--device-batch-size must be at least the group size {group}.")
         if eight_bit and not find_spec("bitsandbytes"):
             raise ToolkitError("8-bit Adam needs bitsandbytes; install the 8bit extra.")
+        if self.method.spec.quantize and not (settings.dry_run or find_spec("torchao")):
+            raise ToolkitError("This run holds its teacher in 8 bits; install the quantize extra.")
         if settings.fsdp and (processes == 1 or settings.lora_rank):
             raise ToolkitError("--fsdp shards a full student over several processes; leave it out.")
         if settings.fsdp and (eight_bit or settings.mixed_precision == "fp16"):

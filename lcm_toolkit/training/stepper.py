@@ -45,6 +45,7 @@ class Stepper:
             for player, weights in method.players.items()
         }
         graphed = accelerator.device.type in GRAPHED_DEVICES and not self.settings.fsdp
+        graphed &= method.family.has_fixed_shapes
         self.graphs = MicroBatchGraphs(self._backward, MAX_GRAPHS if graphed else 0)
         for optimiser in self.optimisers.values():
             if (graphed or self.processes > 1) and not optimiser.sharded:

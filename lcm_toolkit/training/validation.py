@@ -14,7 +14,6 @@ from lcm_toolkit.data.batches import Batches
 from lcm_toolkit.data.encoding import MEAN, Encoder, chunks
 from lcm_toolkit.data.examples import Dataset
 from lcm_toolkit.data.images import to_images
-from lcm_toolkit.diffusion.guidance import Guidance
 from lcm_toolkit.diffusion.randomness import SeededStream, Stream, permutation
 from lcm_toolkit.evaluation.distances import patch_distance, patches
 from lcm_toolkit.evaluation.intervals import BLOCKS, Score, jackknife
@@ -158,7 +157,10 @@ class Validator:
         """What a stock pipeline is to be given."""
         if not self.student.family.reads_text or self.student.schedule.reads_end:
             return None
-        return self.student.guidance.scale if self.student.guidance.kind == "embedded" else 1.0
+        guidance = self.student.guidance
+        if guidance.kind == "embedded":
+            return guidance.scale
+        return self.student.family.unguided(guidance.scale).get("guidance_scale")
 
     @cached_property
     def _undistilled(self) -> Denoiser:
@@ -166,7 +168,9 @@ class Validator:
         schedule = self.student.schedule
         if schedule.reads_end or self.student.family.needs_flow_map_scheduler:
             schedule = self.student.family.few_step_schedule(as_lora=True)
-        return replace(self.teacher, schedule=schedule, guidance=Guidance("baked", 1, 1))
+        return replace(
+            self.teacher, schedule=schedule, guidance=replace(self.student.guidance, kind="baked")
+        )
 
     @cached_property
     def _reference(self) -> tuple[Row, Tensor]:
