@@ -1,4 +1,4 @@
-"""Score students of the bundled teacher with a classifier of its own world.
+"""Score students of a teacher of emoji with a classifier of its own world.
 
     python -m benchmarks.emoji_quality STUDENT [STUDENT ...]
 
@@ -30,10 +30,11 @@ from lcm_toolkit.evaluation.baselines import (
 from lcm_toolkit.evaluation.distances import frechet_distance
 from lcm_toolkit.evaluation.results import Row
 from lcm_toolkit.evaluation.sheets import COLUMNS, contact_sheet
-from lcm_toolkit.families import family_of
+from lcm_toolkit.families import Family, family_of
 from lcm_toolkit.inference.locating import locate
 from lcm_toolkit.loaders.source import ModelSource
 from lcm_toolkit.models.autoencoder import Autoencoder
+from lcm_toolkit.models.teacher import Teacher
 from lcm_toolkit.settings import BUNDLED
 from scripts.emoji_images import GROUNDS, RESOLUTION, EmojiPictures
 
@@ -83,12 +84,12 @@ class Scores(NamedTuple):
 class EmojiScorer:
     """The features of the teacher's samples and of real pictures are kept between runs."""
 
-    def __init__(self, guidance: float) -> None:
+    def __init__(self, guidance: float, family: Family | None = None) -> None:
+        """`family` is that of another teacher of the same pictures."""
         self.trunk, self.guidance = classifier_features(), guidance
-        self.family = family_of(ModelSource(BUNDLED))
-        self.trial = Trial(
-            read_prompts(default_prompts(self.family.source)), SAMPLES, RESOLUTION, 0
-        )
+        bundled = ModelSource(BUNDLED)
+        self.family = family or family_of(bundled)
+        self.trial = Trial(read_prompts(default_prompts(bundled)), SAMPLES, RESOLUTION, 0)
         saved = MODELS / f"emoji-features-{self.family.digest()[:16]}-{self.guidance:g}.pt"
         if not saved.exists():
             torch.save(self._fixed_features(), saved)
@@ -146,11 +147,12 @@ def main() -> None:
     parser.add_argument("--guidance", type=float, default=3.0, help="of the reference teacher")
     parser.add_argument("--sheet", type=Path, help="where to save each row's first pictures")
     options = parser.parse_args()
-    scorer = EmojiScorer(options.guidance)
+    teacher = locate(options.students[0], {}, needs_teacher=True).teacher
+    scorer = EmojiScorer(options.guidance, family_of(Teacher(teacher)))
     rows = {label: found for label, found in scorer.fixed.items() if label not in REFERENCES}
     for path in options.students:
         for contender in student_baselines(
-            locate(path), path.name, "student", scorer.guidance, DEVICE
+            locate(path, {}), path.name, "student", scorer.guidance, DEVICE
         ):
             if contender.row.steps in options.steps:
                 rows[path.name, contender.row.steps] = scorer.features(contender)
