@@ -28,7 +28,7 @@ SAMPLES = 128
 
 
 def main() -> None:
-    student = locate(sys.argv[1])
+    student = locate(sys.argv[1], {})
     teacher, sampling = family_of(Teacher(student.teacher)), student.manifest["sampling"]
     prompts = read_prompts(default_prompts(teacher.source))[::3]
     trial, (low, high) = (

@@ -114,22 +114,31 @@ def floors(model: Path, cases: list[tuple[int, int]], side: int) -> list[float]:
     return [1000 * (counter.get_total_flops() + (steps - 1) * step) / rate for steps, _ in cases]
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", choices=[*ARCHITECTURES, BUNDLED], default="sd15")
+    parser.add_argument("--resolution", type=int)
+    parser.add_argument("--bf16", action="store_true", help="on a CPU; a GPU always takes it")
+
+
+def model_and_side(options: argparse.Namespace) -> tuple[Path, int]:
+    if options.model == BUNDLED:
+        return ModelSource(BUNDLED).folder, options.resolution or 64
+    usual = 512 if DEVICE.type == "cuda" else 256
+    return isolated(saved_model, options.model), options.resolution or usual
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--model", choices=[*ARCHITECTURES, BUNDLED], default="sd15")
-    parser.add_argument("--resolution", type=int)
-    parser.add_argument("--bf16", action="store_true", help="on a CPU; a GPU always takes it")
+    add_model_arguments(parser)
     parser.add_argument("--steps", type=int, nargs="+", default=[4, 1])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8])
     parser.add_argument(
         "--contenders", choices=[*CONTENDERS, "autotuned"], nargs="+", default=CONTENDERS
     )
     options = parser.parse_args()
-    bundled = options.model == BUNDLED
-    model = ModelSource(BUNDLED).folder if bundled else isolated(saved_model, options.model)
-    side = options.resolution or (64 if bundled else 512 if DEVICE.type == "cuda" else 256)
+    model, side = model_and_side(options)
     cases = [(steps, batch) for batch in options.batch_sizes for steps in options.steps]
 
     heading = [f"{steps}-step, batch {batch}" for steps, batch in cases]

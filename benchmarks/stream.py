@@ -25,10 +25,7 @@ from PIL import Image
 
 import lcm_toolkit
 from benchmarks.harness import DEVICE, isolated, print_table
-from benchmarks.inference import DTYPE, stock_pipeline
-from benchmarks.random_models import ARCHITECTURES, saved_model
-from lcm_toolkit.loaders.source import ModelSource
-from lcm_toolkit.settings import BUNDLED
+from benchmarks.inference import DTYPE, add_model_arguments, model_and_side, stock_pipeline
 
 PROMPT, STRENGTH, SECONDS_PER_CASE, MIN_FRAMES = "a red fox", 0.5, 2.0, 4
 
@@ -93,18 +90,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--model", choices=[*ARCHITECTURES, BUNDLED], default="sd15")
-    parser.add_argument("--resolution", type=int)
-    parser.add_argument("--bf16", action="store_true", help="on a CPU; a GPU always takes it")
+    add_model_arguments(parser)
     parser.add_argument("--steps", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--frames", type=int, help="run this many, and follow the memory")
     parser.add_argument("--contenders", nargs="+", default=["stock", "ours"])
     options = parser.parse_args()
-    bundled = options.model == BUNDLED
-    model = ModelSource(BUNDLED).folder if bundled else isolated(saved_model, options.model)
-    options.resolution = options.resolution or (
-        64 if bundled else 512 if DEVICE.type == "cuda" else 256
-    )
+    model, options.resolution = model_and_side(options)
     rows = [["", *(f"{n}-step {x}" for n in options.steps for x in ("frames/s", "latency, ms"))]]
     rows += [isolated(run, contender, model, options) for contender in options.contenders]
     print_table(f"{options.model}, {options.resolution} px, {DTYPE}", rows)

@@ -14,6 +14,8 @@ from lcm_toolkit.pipelines.scheduling_flow_map import NoisePath, Parameterizatio
 from PIL import Image
 from support import ROOT, python
 
+from benchmarks import gpu
+from benchmarks.harness import print_table
 from lcm_toolkit.diffusion.schedule import NoiseSchedule
 from lcm_toolkit.families import Family
 from lcm_toolkit.loaders.source import ModelSource
@@ -46,6 +48,17 @@ def imported_modules(file):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield node.module
+
+
+@pytest.mark.parametrize("piece", [x for x, run in gpu.PIECES.items() if "benchmarks." in run])
+def test_a_gpu_benchmark_replaces_its_own_table_in_the_docs(piece, capsys):
+    print("warming up")
+    print_table("A title", [["", "ms"], ["ours", "1.5"]])
+    page, log = gpu.PAGE.read_text(encoding="utf-8"), capsys.readouterr().out
+    new = gpu.with_table(page, piece, log, "abc1234")
+    assert f"commit abc1234.\n\n|  | ms |\n| --- | --- |\n| ours | 1.5 |\n<!-- /{piece} -->" in new
+    others = rf"(?s)<!-- {piece} -->.*<!-- /{piece} -->"
+    assert re.split(others, new) == re.split(others, page)
 
 
 def test_imports_run_one_way():

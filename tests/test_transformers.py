@@ -90,6 +90,7 @@ def test_kleins_latents_are_its_pipelines(settings, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_route_draws_the_trained_student(settings, tmp_path, family):
     given = settings(family, "lcm-lora", tmp_path / "run", learning_rate=0.1, lora_alpha=24)
+    given["guidance"] = 6
     given["max_sequence_length"] = 16 if family != "qwen-image" else None
     run, (method, encoder) = train("lcm-lora", **given), build("lcm-lora", **given)
     student = method.networks.student
@@ -99,25 +100,21 @@ def test_every_route_draws_the_trained_student(settings, tmp_path, family):
     expected = {n: sampled(student, encoder, student.schedule.sampling_times(n)) for n in (1, 3, 4)}
     assert (expected[4] - untrained).abs().max() > 0.01
 
-    custom = DiffusionPipeline.from_pretrained(
-        given["teacher"], custom_pipeline=str(run), trust_remote_code=True
-    )
-    custom.load_lora_weights(run)
-    size = {"height": 16, "width": 16}
-    length = {k: given[k] for k in ["max_sequence_length"] if given[k]}
-    routes = [(load(run), {}), (load(export(run, tmp_path / "whole", "diffusers")), {})]
-    for (pipe, call), steps in zip([*routes, (custom, size | length)], expected, strict=True):
-        found = generated(pipe, prompt=list(UNEVEN), num_inference_steps=steps, **call)
+    routes = {1: load(run), 3: load(export(run, tmp_path / "whole", "diffusers"))}
+    for steps, pipe in routes.items():
+        found = generated(pipe, prompt=list(UNEVEN), num_inference_steps=steps)
         torch.testing.assert_close(found, expected[steps], atol=1e-4, rtol=0)
 
-    code = (run / "README.md").read_text().split("```python")[1].split("```")[0]
-    code = code.replace("path/to/teacher", str(given["teacher"])).replace(
-        "path/to/this/model", str(run)
+    card = (run / "README.md").read_text().replace("path/to/teacher", str(given["teacher"]))
+    card = card.replace("path/to/this/model", str(run)).replace(".images[0]", ".images")
+    card = card.replace(
+        '"a lighthouse at dawn"', f"{UNEVEN}, height=16, width=16, output_type='pt'"
     )
-    code = code.replace('"a lighthouse at dawn"', "UNEVEN, **call").replace(".images[0]", ".images")
-    card = {"UNEVEN": list(UNEVEN), "call": size | {"output_type": "pt"}}
-    exec(code.replace("image = ", "import torch; torch.manual_seed(0); image = "), card)
-    torch.testing.assert_close(card["image"], expected[4], atol=1e-4, rtol=0)
+    names = {"torch": torch}
+    stock, custom = re.findall(r"(?s)```python(.*?)```", card)
+    for code in (stock, custom):
+        exec(code.replace("image = ", "torch.manual_seed(0); image = "), names)
+        torch.testing.assert_close(names["image"], expected[4], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -193,3 +190,8 @@ def test_flux_takes_8_bits_only_where_it_must(tmp_path, gigabytes, kind):
     given = {"teacher": REAL_ARCHITECTURES / "flux1-dev", "output": tmp_path, "dry_run": True}
     plan = Plan(training_settings("lcm-lora", **given, device_memory=gigabytes))
     assert plan.settings.quantize == kind and not plan.estimate.misfit(plan.settings, plan.memory)
+
+
+def test_no_method_takes_a_transformer_to_fp16(settings, tmp_path):
+    given = settings("sd3", "scm", tmp_path, dry_run=True, device_memory=24)
+    assert Plan(training_settings("scm", **given)).settings.mixed_precision == "bf16"

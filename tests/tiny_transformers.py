@@ -58,7 +58,7 @@ def klein(tokenizer):
     vae.bn.running_mean.normal_()
     vae.bn.running_var.uniform_(0.5, 2)
     text = transformers.Qwen3ForCausalLM(
-        transformers.Qwen3Config(**QWEN | {"num_hidden_layers": 27})
+        transformers.Qwen3Config(**QWEN | {"num_hidden_layers": 27, "tie_word_embeddings": True})
     )
     transformer = diffusers.Flux2Transformer2DModel(
         in_channels=16,

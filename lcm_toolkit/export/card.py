@@ -84,6 +84,11 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         if student.has_guidance_input and not as_lora
         else family.unguided(scale)
     )
+    # On a base model, the custom pipeline cannot know these of a LoRA.
+    unknown = (
+        {"max_sequence_length", *["guidance_scale"] * family.reads_guidance} if as_lora else ()
+    )
+    custom = _keywords({name: value for name, value in call.items() if name in unknown})
     return templates.get_template(family.card_template).render(
         header=header.to_yaml(),
         student=student,
@@ -102,9 +107,10 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         scheduler_options=", ".join(
             _keywords(flow_student_options(family.schedule.scheduler.config))
         ),
-        again="Keep the guidance as above."
+        again="Leave that argument as it is above."
         if family.usual_text_length
         else "A `guidance_scale` above 1 guides a second time.",
+        custom_options="".join(f", {keyword}" for keyword in custom),
         single_file=is_file,
         workflow_file=WORKFLOW_FILE,
         skipped_layers=getattr(source, "skipped_layers", 0),

@@ -5,6 +5,8 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from lcm_toolkit.console import gibibytes
 from lcm_toolkit.data.cache import Cache, free_space
 from lcm_toolkit.data.classes import labelled
@@ -52,6 +54,8 @@ class Plan:
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # "no" is also its default
         asked = requested.mixed_precision or (launched if launched in ("fp16", "bf16") else None)
         small, fine = size_of(family.skeleton) == "small", method_class.takes_small_differences
+        if family.reads_text and family.gpu_dtype == torch.bfloat16:  # fp16 would overflow
+            fine &= self.device.type == "cpu" and not requested.device_memory
         if card := requested.device_memory:  # some recent GPU, which need not be here
             precision = asked or ("fp16" if fine else "bf16")
         else:
