@@ -17,7 +17,11 @@ class StableDiffusion3(Family):
     pipeline_name = "StableDiffusion3Pipeline"
     text_encoders = ("text_encoder", "text_encoder_2", "text_encoder_3")
     guidance_scale = 7.0
-    lora_targets: ClassVar[tuple[str, ...]] = (*JOINT_ATTENTION, "net.0.proj", "net.2")
+    # With its modulation by time and its output layer, which one-step images gain from.
+    lora_targets: ClassVar[tuple[str, ...]] = (
+        *JOINT_ATTENTION,
+        *("net.0.proj", "net.2", "norm1.linear", "proj_out"),
+    )
     usual_text_length = 256
     custom_pipeline = FewStepPipeline
 

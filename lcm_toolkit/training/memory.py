@@ -14,6 +14,8 @@ from lcm_toolkit.settings import TrainSettings
 # Left for the framework's own buffers, workspaces and fragmentation.
 USABLE_MEMORY = 0.85
 WIDENED = 1.5
+# What the imported libraries take of a CPU's memory.
+LIBRARY_BYTES = 900 * 2**20
 # Per trained number. Beside Muon, a critic still has AdamW's.
 MOMENT_BYTES = {"adamw": 8, "adamw-8bit": 2, "muon": 6}
 
@@ -32,6 +34,7 @@ class MemoryEstimate:
     activations: int  # per sample, without gradient checkpointing
     checkpointed_fraction: float  # of those, with it
     preparation: int  # while the text encoders are on the device too
+    libraries: int
     checkpoint: int
     export: int
     cache_per_sample: int
@@ -71,6 +74,7 @@ class MemoryEstimate:
             activations=activations * dtype.itemsize,
             checkpointed_fraction=family.checkpointed_fraction,
             preparation=frozen_bytes + text * dtype.itemsize + 4 * trained,
+            libraries=LIBRARY_BYTES if device and device.type == "cpu" else 0,
             checkpoint=stored,
             export=export,
             cache_per_sample=latent * 8 + family.condition_size() * dtype.itemsize,
@@ -79,7 +83,7 @@ class MemoryEstimate:
     def peak(self, layout: Layout) -> int:
         fraction = self.checkpointed_fraction if layout.gradient_checkpointing else 1
         step = int(self.weights + self.activations * fraction * layout.device_batch_size)
-        return max(step, self.preparation)
+        return max(step, self.preparation) + self.libraries
 
     def run_folder(self, settings: TrainSettings) -> int:
         """At its fullest: the kept checkpoints, the best one, and one being written."""
