@@ -9,11 +9,16 @@ from support import seeded
 
 from lcm_toolkit.diffusion.guidance import Guidance
 from lcm_toolkit.diffusion.schedule import Estimate, diffusion_schedule
+from lcm_toolkit.families import Family
 from lcm_toolkit.models.denoiser import Denoiser
 
 STD, TEXT_MEAN, EMPTY_MEAN = 0.5, 1.0, 0.25
 CPU = torch.device("cpu")
-FAMILY = SimpleNamespace(predict=lambda network, x, t, condition: network(x, t, **condition))
+FAMILY = SimpleNamespace(
+    predict=lambda network, x, t, condition: network(x, t, **condition),
+    guided=lambda *arguments: Family.guided(None, *arguments),
+    reads_guidance=False,
+)
 
 
 def rows(values):

@@ -89,6 +89,7 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         {"max_sequence_length", *["guidance_scale"] * family.reads_guidance} if as_lora else ()
     )
     custom = _keywords({name: value for name, value in call.items() if name in unknown})
+    teacher_noise = family.schedule.scheduler.config if as_lora else {}
     return templates.get_template(family.card_template).render(
         header=header.to_yaml(),
         student=student,
@@ -104,9 +105,7 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
         if family.classes
         else PROMPT * family.reads_text,
         call=", ".join([f"prompt={PROMPT}", *_keywords(call)]),
-        scheduler_options=", ".join(
-            _keywords(flow_student_options(family.schedule.scheduler.config))
-        ),
+        scheduler_options=", ".join(_keywords(flow_student_options(teacher_noise))),
         again="Leave that argument as it is above."
         if family.usual_text_length
         else "A `guidance_scale` above 1 guides a second time.",
