@@ -63,7 +63,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU and TEST_CUDA=1")
     if item.get_closest_marker("slow") and not os.environ.get("SLOW"):
-        pytest.skip("takes minutes; set SLOW=1")
+        pytest.skip("slow; set SLOW=1")
     if item.get_closest_marker("real_weights") and not os.environ.get("REAL_WEIGHTS"):
         pytest.skip("downloads real Stable Diffusion or CLIP weights; set REAL_WEIGHTS=1")
 

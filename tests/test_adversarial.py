@@ -250,6 +250,7 @@ def test_both_players_resume_exactly(
     ].keys()
 
 
+@pytest.mark.slow
 def test_two_processes_train_both_players_as_one(quick_for, tmp_path):
     # One sample at a time, since ADD's heads normalise over those of a micro-batch.
     settings = quick_for("add", None, batch_size=3, device_batch_size=1, max_steps=2)

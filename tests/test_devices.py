@@ -158,6 +158,7 @@ print("waits", dist.group.WORLD._get_backend(torch.device("cpu")).options._timeo
 """
 
 
+@pytest.mark.slow
 def test_processes_share_validation_and_wait_hours_for_each_other(quick, images, tmp_path):
     settings = quick(tmp_path / "two", data=images, max_steps=1, validate_every=1)
     (tmp_path / "script.py").write_text(SHARED_VALIDATION)

@@ -66,6 +66,7 @@ def test_stock_example(name, family, teachers, students, images, tmp_path, monke
     assert np.abs(run() - with_lora).max() > 3
 
 
+@pytest.mark.slow
 def test_load_from_hub_example(hub, students, tmp_path):
     hub.publish("me/student", students("lcm", "sd"))
     seeded_run = "import runpy, sys, torch; torch.manual_seed(0); runpy.run_path(sys.argv.pop(1))"

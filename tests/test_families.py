@@ -107,6 +107,7 @@ def test_it_trains_validates_exports_and_loads(quick, teacher, tmp_path, name, r
     assert len(set(scores)) == 6
 
 
+@pytest.mark.slow
 def test_it_is_evaluated_and_continued(quick, teacher, tmp_path):
     first = train("lcm-lora", **quick(tmp_path / "first", teacher=teacher, learning_rate=1e-2))
     scored = evaluate(first, output=tmp_path / "report", samples=8, metrics=[], teacher_steps=2)

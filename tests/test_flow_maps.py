@@ -266,7 +266,9 @@ def test_a_resumed_run_is_bit_identical(quick_for, tmp_path, monkeypatch, method
     assert_same_image(generated(load(whole), "cat"), generated(load(tmp_path / "broken"), "cat"))
 
 
-@pytest.mark.parametrize("method", ["meanflow", "imm", "shortcut"])
+@pytest.mark.parametrize(
+    "method", ["meanflow", "shortcut", pytest.param("imm", marks=pytest.mark.slow)]
+)
 def test_the_batch_layout_changes_only_rounding(quick_for, tmp_path, method):
     settings = quick_for(method, tmp_path / "whole", "classes", batch_size=12, dropout=0.2)
     whole = train(method, **settings)

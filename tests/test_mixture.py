@@ -122,6 +122,7 @@ def test_a_flow_needs_many_steps(trained):
 
 
 @pytest.mark.parametrize("name", ["ct", "ict", "scm", "shortcut", "imm", "meanflow", "esc"])
+@pytest.mark.slow
 def test_one_step_from_scratch(trained, name):
     assert trained(name)[0] < GOOD
 

@@ -102,6 +102,7 @@ main(["train", "lcm", "--fsdp", *sys.argv[1:]])
 """
 
 
+@pytest.mark.slow
 def test_fsdp_shards_and_trades_checkpoints_with_one_process(quick, tmp_path):
     settings = quick(
         tmp_path / "mixed", batch_size=5, max_samples=4, learning_rate_decay="constant"
@@ -144,6 +145,7 @@ def test_two_processes_match_one_and_resume_in_one(quick, images, tmp_path):
     assert_same_to_rounding(one, two)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_passes_its_precision_and_trackers_get_the_loss(quick, tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--num_processes", 1, "--mixed_precision", "bf16"]
     python(*launch, ROOT / "train" / "lcm.py", *flags(quick(tmp_path, report_to="tensorboard")))

@@ -86,6 +86,7 @@ def test_a_failed_recording_costs_only_speed(quick, tmp_path, monkeypatch, error
     assert_same_weights(plain, train("lcm-lora", **quick(tmp_path / "failed")))
 
 
+@pytest.mark.slow
 def test_a_new_kind_of_micro_batch_takes_the_graphs_memory_without_ending_replays(
     quick, tmp_path, monkeypatch
 ):
