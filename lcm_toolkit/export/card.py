@@ -19,8 +19,8 @@ from lcm_toolkit.loaders.source import LORA_FILE
 from lcm_toolkit.pipelines.scheduling_few_step import even_steps, flow_student_options
 
 CARD_FILE = "README.md"
-# Stands for the model in the card's code, until an upload gives it a name.
 PROMPT = '"a lighthouse at dawn"'
+# Stands for the model in the card's code, until an upload gives it a name.
 OWN_NAME = "path/to/this/model"
 SHOWN_SETTINGS = {
     *("quantize", "max_sequence_length"),
@@ -43,6 +43,17 @@ SHOWN_SETTINGS = {
 
 def _keywords(values: dict[str, Any]) -> list[str]:
     return [f"{name}={value}" for name, value in values.items()]
+
+
+def _stock_call(student: Student, as_lora: bool) -> dict[str, Any]:
+    """The arguments with which a stock pipeline samples it."""
+    steps, scale = student.method.sampling_steps, student.sampling()["guidance_scale"]
+    call = {"num_inference_steps": steps}
+    call |= even_steps(student.method.spec.schedule.scheduler, steps)
+    call |= student.settings.model_dump(include={"max_sequence_length"}, exclude_none=True)
+    if student.has_guidance_input and not as_lora:
+        return call | {"guidance_scale": scale}
+    return call | student.family.unguided(scale)
 
 
 def card_text(student: Student, as_lora: bool, comparison: Comparison | None) -> str:
@@ -73,17 +84,7 @@ def card_text(student: Student, as_lora: bool, comparison: Comparison | None) ->
     )
     templates.filters["text"] = markdown_text
     shown = settings.model_dump(include=SHOWN_SETTINGS) | dict(student.outcome.settings)
-    steps = student.method.sampling_steps
-    call = {"num_inference_steps": steps} | even_steps(
-        student.method.spec.schedule.scheduler, steps
-    )
-    call |= settings.model_dump(include={"max_sequence_length"}, exclude_none=True)
-    scale = student.sampling()["guidance_scale"]
-    call |= (
-        {"guidance_scale": scale}
-        if student.has_guidance_input and not as_lora
-        else family.unguided(scale)
-    )
+    call = _stock_call(student, as_lora)
     # On a base model, the custom pipeline cannot know these of a LoRA.
     unknown = (
         {"max_sequence_length", *["guidance_scale"] * family.reads_guidance} if as_lora else ()

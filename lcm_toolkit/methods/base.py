@@ -163,11 +163,8 @@ class Method(ABC):
 
     @cached_property
     def spec(self) -> NetworkSpec:
-        settings, family, ends = (
-            self.settings,
-            self.family,
-            (self.settings.guidance[0], self.settings.guidance[-1]),
-        )
+        settings, family = self.settings, self.family
+        ends = settings.guidance[0], settings.guidance[-1]
         schedule = self.student_schedule()
         # Even at one fixed guidance: the input's presence stops stock pipelines guiding again.
         is_whole = not (settings.lora_rank or schedule.reads_end)
