@@ -104,7 +104,7 @@ class Method(ABC):
         if start:
             rank = start.rank_for(given.get("lora_rank"), usual_rank)
         kinds = ["distilled", "lora" if rank else "full"] if settings.teacher else ["scratch"]
-        kinds += ["textless"] * (not family.reads_text) + ["latent"] * bool(family.image_components)
+        kinds += ["latent"] * bool(family.image_components)
         kinds += ["one_branch"] * (family.reads_guidance or not family.reads_text)
         values = cls.defaults.values(size, kinds) | family.defaults
         values |= {"resolution": family.native_resolution or None}

@@ -24,15 +24,13 @@ class Defaults:
     def updated(self, **layers: dict[str, Any]) -> Defaults:
         """The kinds are `always`, `distilled`, and one of `lora`, `full` and `scratch`.
 
-        `textless`, `latent` and `one_branch` (it has no classifier-free guidance) are facts of the
+        `latent` and `one_branch` (it has no classifier-free guidance) are facts of the
         model, and so override all those.
         """
         return Defaults((*self.layers, *layers.items()))
 
     def values(self, size: str, kinds: Collection[str]) -> dict[str, Any]:
-        layers = sorted(
-            self.layers, key=lambda layer: layer[0] in ("textless", "latent", "one_branch")
-        )
+        layers = sorted(self.layers, key=lambda layer: layer[0] in ("latent", "one_branch"))
         rows = {**rows for kind, rows in layers if kind == "always" or kind in kinds}
         return {k: getattr(x, size) if isinstance(x, BySize) else x for k, x in rows.items()}
 
